@@ -1,0 +1,81 @@
+// The vector operations of portable.cpp, for AVX-512 with VBMI and VPOPCNTDQ (Ice Lake, Zen 4).
+#ifdef __x86_64__
+// GCC 12 warns about the deliberately undefined operands within its own AVX-512 header.
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#endif
+#include <immintrin.h>
+
+#include "target.h"
+
+namespace layerscope::cpu {
+LAYERSCOPE_BEGIN_TARGET(
+    "avx2,fma,f16c,popcnt,avx512f,avx512bw,avx512dq,avx512vl,avx512vbmi,avx512vpopcntdq")
+namespace {
+
+constexpr int kVectorBytes = 64;
+#include "vectors.inl"
+
+using Raw = __m512i;
+
+inline Floats lesser(Floats a, Floats b) { return _mm512_min_ps(a, b); }
+inline Floats greater(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+inline Ints truncate(Floats x) { return Ints(_mm512_cvttps_epi32(x)); }
+inline Bytes subtract_to_zero(Bytes a, Bytes b) { return Bytes(_mm512_subs_epu8(Raw(a), Raw(b))); }
+inline Words count_bits(Words x) { return Words(_mm512_popcnt_epi64(Raw(x))); }
+inline Words bit_totals(Words counted) { return counted; }
+
+inline Words select_bits(Words mask, Words a, Words b) {
+  return Words(_mm512_ternarylogic_epi64(Raw(mask), Raw(a), Raw(b), 0xca));
+}
+
+inline int count_above(Bytes x, Bytes limit) {
+  return __builtin_popcountll(_mm512_cmpgt_epu8_mask(Raw(x), Raw(limit)));
+}
+
+inline int least_byte(Bytes x) {
+  const __m256i half =
+      _mm256_min_epu8(_mm512_castsi512_si256(Raw(x)), _mm512_extracti64x4_epi64(Raw(x), 1));
+  const __m128i quarter =
+      _mm_min_epu8(_mm256_castsi256_si128(half), _mm256_extracti128_si256(half, 1));
+  return _mm_cvtsi128_si32(_mm_minpos_epu16(_mm_min_epu8(quarter, _mm_srli_epi16(quarter, 8)))) &
+         0xff;
+}
+
+inline Bytes pack_exponents(const Floats (&x)[4]) {
+  const Ints lane = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  const Raw odd_halves = Raw(lane * 0x00040004 + 0x00030001);
+  const Raw odd_bytes = Raw(lane * 0x08080808 + 0x07050301);
+  const Raw a = _mm512_permutex2var_epi16(Raw(x[0]), odd_halves, Raw(x[1]));
+  const Raw b = _mm512_permutex2var_epi16(Raw(x[2]), odd_halves, Raw(x[3]));
+  // Doubling drops the sign and leaves the exponent in the upper byte.
+  return Bytes(_mm512_permutex2var_epi8(_mm512_add_epi16(a, a), odd_bytes, _mm512_add_epi16(b, b)));
+}
+
+inline Bytes pack_codes(const Ints (&x)[4], int base) {
+  const Raw offset = _mm512_set1_epi16(static_cast<short>(base));
+  const Raw a = _mm512_subs_epi16(_mm512_packs_epi32(Raw(x[0]), Raw(x[1])), offset);
+  const Raw b = _mm512_subs_epi16(_mm512_packs_epi32(Raw(x[2]), Raw(x[3])), offset);
+  return Bytes(_mm512_packus_epi16(a, b));
+}
+
+inline Floats read_bfloat16(const char* source) {
+  return Floats(_mm512_slli_epi32(_mm512_cvtepu16_epi32(load<__m256i>(source)), 16));
+}
+
+inline Floats read_float16(const char* source) { return _mm512_cvtph_ps(load<__m256i>(source)); }
+
+#include "chunk.inl"
+
+}  // namespace
+LAYERSCOPE_END_TARGET
+
+void chunk_avx512(const Layout& layout, int64_t begin, int64_t end, float factor,
+                  const Range<float>& range, Sums& sums, int64_t* counts) {
+  read_chunk(layout, begin, end, factor, range, sums, counts);
+}
+
+}  // namespace layerscope::cpu
+#endif

@@ -1,0 +1,85 @@
+// Feeds a chunk to the block kernel: in place where it is dense float32, else through staging.
+
+// clang-format off
+#include "lookahead.inl"
+#include "planes.inl"
+#include "block.inl"
+// clang-format on
+
+template <Dtype kDtype>
+inline Floats read_vector(const char* source) {
+  if constexpr (kDtype == Dtype::kBfloat16) return read_bfloat16(source);
+  if constexpr (kDtype == Dtype::kFloat16) return read_float16(source);
+  if constexpr (kDtype == Dtype::kFloat32) return load<Floats>(source);
+}
+
+// Copies runs of at least one vector, or the shorter piece of one at a block's end, to float32.
+template <Dtype kDtype>
+struct DenseRuns {
+  float* target;
+
+  void operator()(const char* run, int64_t length) {
+    constexpr int kSize = size_of(kDtype);
+    float* const to = target;
+    target += length;
+    if (length < kLanes) {
+      for (int64_t i = 0; i < length; ++i) to[i] = read_float(kDtype, run + i * kSize);
+      return;
+    }
+    const int64_t last = length - kLanes;  // this vector may overlap the one before
+    LAYERSCOPE_PRAGMA(GCC unroll 4)
+    for (int64_t i = 0; i < last; i += kLanes) store(to + i, read_vector<kDtype>(run + i * kSize));
+    store(to + last, read_vector<kDtype>(run + last * kSize));
+  }
+};
+
+struct AnyRuns {
+  float* target;
+  Dtype dtype;
+  int64_t stride;
+
+  void operator()(const char* run, int64_t length) {
+    for (int64_t i = 0; i < length; ++i) *target++ = read_float(dtype, run + i * stride);
+  }
+};
+
+inline void stage(const Layout& layout, Cursor& cursor, int length, float* target) {
+  const bool dense = layout.dense_rows();
+  if (dense && layout.dtype == Dtype::kFloat32) {
+    cursor.advance(length, DenseRuns<Dtype::kFloat32>{target});
+  } else if (dense && layout.dtype == Dtype::kBfloat16) {
+    cursor.advance(length, DenseRuns<Dtype::kBfloat16>{target});
+  } else if (dense && layout.dtype == Dtype::kFloat16) {
+    cursor.advance(length, DenseRuns<Dtype::kFloat16>{target});
+  } else {
+    cursor.advance(length, AnyRuns{target, layout.dtype, layout.strides[0]});
+  }
+}
+
+inline void read_chunk(const Layout& layout, int64_t begin, int64_t end, float factor,
+                       const Range<float>& range, Sums& sums, int64_t* counts) {
+  BlockKernel kernel(range, sums, counts);
+  Cursor cursor(layout, begin);
+  const bool in_place = layout.flat() && layout.dtype == Dtype::kFloat32 && factor == 1;
+  for (int64_t at = begin; at < end; at += kBlock) {
+    const int length = static_cast<int>(std::min<int64_t>(kBlock, end - at));
+    const int padded = (length + kStep - 1) / kStep * kStep;
+    const Lookahead ahead(layout.address(std::min(at + length, layout.elements - 1)));
+    if (in_place && length == padded) {
+      kernel.add({layout.data + 4 * at, length}, 0, ahead);
+      continue;
+    }
+    float* const staging = kernel.staging();
+    if (in_place) {
+      DenseRuns<Dtype::kFloat32>{staging}(layout.data + 4 * at, length);
+    } else {
+      stage(layout, cursor, length, staging);
+    }
+    std::fill(staging + length, staging + padded, NAN);
+    if (factor != 1) {
+      for (int i = 0; i < padded; i += kLanes)
+        store(staging + i, load<Floats>(staging + i) * factor);
+    }
+    kernel.add({reinterpret_cast<const char*>(staging), padded}, padded - length, ahead);
+  }
+}

@@ -1,0 +1,93 @@
+// Counts small codes with no increment for each value, and so at a cost that the data's order and
+// skew do not change.
+//
+// Eight vectors of byte codes are transposed into bit planes: plane b holds bit b of every code.
+// The values with one code are then an AND of planes, and their number is its population count.
+
+constexpr int kCodes = 64;
+constexpr int kPlaneSpan = 8 * kVectorBytes;  // the codes that one set of planes holds
+
+// Exchanges the bits of `a` outside `mask` with those of `b` inside it.
+template <int kShift>
+inline void exchange(Words& a, Words& b, uint64_t mask) {
+  const Words lower = select_bits(Words{} + mask, a, b << kShift);
+  b = select_bits(Words{} + mask, a >> kShift, b);
+  a = lower;
+}
+
+// An 8 x 8 bit transpose at every byte position. The compiler drops the work for planes 6 and 7.
+inline void transpose(Words (&v)[8]) {
+  LAYERSCOPE_UNROLL
+  for (int i = 0; i < 8; i += 2) exchange<1>(v[i], v[i + 1], 0x5555555555555555);
+  LAYERSCOPE_UNROLL
+  for (int i = 0; i < 4; ++i) exchange<2>(v[i + (i & 2)], v[i + (i & 2) + 2], 0x3333333333333333);
+  LAYERSCOPE_UNROLL
+  for (int i = 0; i < 4; ++i) exchange<4>(v[i], v[i + 4], 0x0f0f0f0f0f0f0f0f);
+}
+
+// The positions at which three planes spell `digit`.
+inline Words spelling(const Words* planes, int digit) {
+  return (digit & 1 ? planes[0] : ~planes[0]) & (digit & 2 ? planes[1] : ~planes[1]) &
+         (digit & 4 ? planes[2] : ~planes[2]);
+}
+
+// With so few codes, or so few values, comparing is cheaper than transposing.
+inline void count_by_comparing(const uint8_t* bytes, int length, int base, int top, int* counts) {
+  int previous = length;
+  for (int code = 0; code < top; ++code) {
+    const Bytes limit = splat_byte(base + code);
+    int higher = 0;
+    for (int i = 0; i < length; i += kStep) higher += count_above(load<Bytes>(bytes + i), limit);
+    counts[code] = previous - higher;
+    previous = higher;
+  }
+  counts[top] = previous;
+}
+
+// Sets counts[c], for c from 0 to top, to the number of bytes with clamp(byte - base, 0, top) == c.
+// `length` is a multiple of kStep; `bytes` has room up to the next multiple of kPlaneSpan.
+inline void count_codes(uint8_t* bytes, int length, int base, int top, int (&counts)[kCodes],
+                        Lookahead& ahead) {
+  if (top <= 2 || length <= 2 * kStep) return count_by_comparing(bytes, length, base, top, counts);
+
+  const int spans = (length + kPlaneSpan - 1) / kPlaneSpan;
+  for (int i = length; i < spans * kPlaneSpan; i += kStep) store(bytes + i, Bytes{});
+  Words planes[kBlock / kPlaneSpan][6];
+  for (int span = 0; span < spans; ++span) {
+    ahead.fetch<4>();
+    Words v[8];
+    LAYERSCOPE_UNROLL
+    for (int i = 0; i < 8; ++i) {
+      const Bytes raw = load<Bytes>(bytes + span * kPlaneSpan + i * kStep);
+      v[i] = Words(lesser(subtract_to_zero(raw, splat_byte(base)), splat_byte(top)));
+    }
+    transpose(v);
+    LAYERSCOPE_UNROLL
+    for (int bit = 0; bit < 6; ++bit) planes[span][bit] = v[bit];
+  }
+
+  for (int group = 0; group * 8 <= top; ++group) {
+    Words flips[3];
+    for (int bit = 0; bit < 3; ++bit) flips[bit] = Words{} - uint64_t{!(group >> bit & 1)};
+    Words totals[8] = {};
+    for (int span = 0; span < spans; ++span) {
+      const Words* p = planes[span];
+      const Words in_group = (p[3] ^ flips[0]) & (p[4] ^ flips[1]) & (p[5] ^ flips[2]);
+      LAYERSCOPE_UNROLL
+      for (int digit = 0; digit < 8; ++digit) {
+        totals[digit] += count_bits(in_group & spelling(p, digit));
+      }
+    }
+    // A count is at most kBlock, so four of them share a word through the horizontal sum.
+    LAYERSCOPE_UNROLL
+    for (int half = 0; half < 8; half += 4) {
+      Words packed = {};
+      LAYERSCOPE_UNROLL
+      for (int i = 0; i < 4; ++i) packed |= bit_totals(totals[half + i]) << 16 * i;
+      const uint64_t sum = fold<uint64_t, Plus>(packed);
+      LAYERSCOPE_UNROLL
+      for (int i = 0; i < 4; ++i) counts[group * 8 + half + i] = sum >> 16 * i & 0xffff;
+    }
+  }
+  counts[0] -= spans * kPlaneSpan - length;
+}
