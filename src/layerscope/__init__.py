@@ -1,0 +1,43 @@
+"""See what every layer of a PyTorch model does while it trains, cheaply enough to leave on.
+
+The names here and in `layerscope.integrations` are the public API. Each is imported on first use,
+so reading a run needs no torch and recording one needs no Matplotlib.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .analysis.plots import plot_dead as plot_dead
+    from .analysis.plots import plot_hist as plot_hist
+    from .analysis.plots import plot_overview as plot_overview
+    from .analysis.plots import plot_stats as plot_stats
+    from .history import History as History
+    from .kernels.info import info as info
+    from .kernels.summarize import summarize as summarize
+    from .recording.monitor import Monitor as Monitor
+    from .recording.monitor import watch as watch
+    from .summary import Summary as Summary
+
+_NAMES = {
+    "summary": ["Summary"],
+    "history": ["History"],
+    "kernels.info": ["info"],
+    "kernels.summarize": ["summarize"],
+    "recording.monitor": ["Monitor", "watch"],
+    "analysis.plots": ["plot_dead", "plot_hist", "plot_overview", "plot_stats"],
+}
+_HOMES = {name: module for module, names in _NAMES.items() for name in names}
+__all__ = sorted(_HOMES)
+__version__ = "0.1.0"
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'layerscope' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

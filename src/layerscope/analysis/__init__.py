@@ -1,0 +1,1 @@
+"""Reads a History and gives a picture or a finding. Nothing here knows of torch."""

@@ -1,0 +1,57 @@
+"""Which part of a history a picture shows, and why there may be nothing to show."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ..history import History
+from ..sites import suggestion
+from ..summary import Summary
+
+
+def require_records(history: History) -> None:
+    if not isinstance(history, History):
+        raise TypeError(
+            f"expected a History, such as monitor.history(), got {type(history).__name__}"
+        )
+    if not history:
+        raise ValueError(
+            f"the history is empty: no watched module ran in {history.mode} mode. Call watch() "
+            "before the model runs, call model(x) and not model.forward(x), and take "
+            "monitor.history() afterwards"
+        )
+
+
+def choose(history: History, kind: str | None, name: str) -> History:
+    """The sites of one kind: by default activations, or else the first kind that was recorded."""
+    require_records(history)
+    kinds = list(dict.fromkeys(site.kind for site in history))
+    kind = kind or ("activation" if "activation" in kinds else kinds[0])
+    of_kind = history.select(kind=kind)
+    if not of_kind:
+        cause = f"add it to watch(kinds=...); this history has {', '.join(kinds)}"
+        if of_kind.silent:
+            cause = "was backward() called, on outputs that require gradients?"
+        raise ValueError(f"no {kind} was recorded: {cause}")
+    chosen = of_kind.select(name)
+    if not chosen and chosen.silent:
+        raise ValueError(f"{name!r} is watched, but its {kind} never fired")
+    if not chosen:
+        names = (site.name for site in of_kind)
+        raise ValueError(f"no {kind} site matches {name!r}; {suggestion(name, names)}")
+    return chosen
+
+
+def at_most(history: History, entries: int) -> History:
+    """Merges steps until about `entries` remain. Extremes and NaN counts survive that."""
+    if len(history.steps) <= entries:
+        return history
+    return history.coarsen(int(history.last_steps[-1] - history.steps[0]) // entries + 1)
+
+
+def needs_magnitudes(summary: Summary) -> bool:
+    """Whether linear bins would say nothing: most values are clamped, or crowd into two bins."""
+    total = summary.total()
+    nonzero = total.magnitudes.sum()
+    crowd = np.sort(total.hist)[-2:].sum() - total.zeros
+    return bool(nonzero and (total.below + total.above > nonzero / 2 or crowd > 0.98 * nonzero))

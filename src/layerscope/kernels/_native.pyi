@@ -1,0 +1,41 @@
+DTYPES: list[str]
+INSTRUCTION_SETS: list[str]
+CUDA_ARCHITECTURES: list[int]
+ROW_OFFSETS: dict[str, int]
+MAX_BINS: int
+SCRATCH_BYTES: int
+OPENMP: bool
+
+def row_words(bins: int, /) -> int: ...
+def instruction_set() -> str: ...
+def select_instruction_set(name: str, /) -> None: ...
+def range_is_usable(bins: int, lo: float, hi: float, float64: bool, /) -> bool: ...
+
+class Target:
+    def __init__(
+        self, row: int, bins: int, lo: float, hi: float, factor: int, enabled: int, /
+    ) -> None: ...
+    def add_cpu(
+        self,
+        data: int,
+        dtype: int,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        threads: int,
+        /,
+    ) -> None: ...
+    # This method and the functions below exist only in a build with CUDA.
+    def add_cuda(
+        self,
+        data: int,
+        dtype: int,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        scratch: int,
+        device: int,
+        stream: int,
+        /,
+    ) -> None: ...
+
+def probe_cuda(device: int, /) -> str: ...
+def ignore_captures_on_this_thread() -> None: ...

@@ -1,0 +1,45 @@
+"""The gate: only plain strided memory of a known dtype reaches a kernel."""
+
+from __future__ import annotations
+
+import torch
+
+from . import _native, torch_private
+
+DTYPE_CODES: dict[torch.dtype, int] = {
+    getattr(torch, name): code for code, name in enumerate(_native.DTYPES)
+}
+
+
+class Unreadable(TypeError):
+    """The message says why."""
+
+
+def readable_parts(x: torch.Tensor) -> list[torch.Tensor]:
+    """Plain tensors that together hold the elements of `x`. It copies only if it must."""
+    if x.dtype not in DTYPE_CODES:
+        hint = "; look at its abs() or torch.view_as_real()" if x.is_complex() else ""
+        raise Unreadable(f"its dtype is {x.dtype}{hint}")
+    if x.is_nested or x.layout != torch.strided or torch_private.is_efficient_zero(x):
+        with torch_private.unobserved():
+            return [plain for part in _dense_parts(x.detach()) for plain in readable_parts(part)]
+    if reason := torch_private.missing_memory(x):
+        raise Unreadable(reason)
+    if x.numel() and not x.untyped_storage().nbytes():
+        raise Unreadable("its storage has been freed")
+    if x.is_neg():  # the sign is a flag, which the memory does not show
+        with torch_private.unobserved():
+            return [x.detach().resolve_neg()]
+    return [x]
+
+
+def _dense_parts(x: torch.Tensor) -> list[torch.Tensor]:
+    if x.is_nested:
+        return list(x.unbind())
+    if x.is_mkldnn:
+        return [x.to_dense()]
+    zero = torch.zeros((), dtype=x.dtype, device=x.device)
+    if x.layout == torch.strided:
+        return [zero.expand(x.numel())]
+    stored = (x.coalesce() if x.is_sparse else x).values()
+    return [stored, zero.expand(x.numel() - stored.numel())]

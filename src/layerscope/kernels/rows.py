@@ -1,0 +1,43 @@
+"""Rows: the int64 words that kernels add to, and how they are read as a Summary."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+
+from ..summary import MAGNITUDE_SLOTS, MOMENTS, TALLIES, Array, Summary
+from . import _native
+from .binning import Binning
+from .torch_private import unobserved
+
+OFFSETS = _native.ROW_OFFSETS
+
+
+def new_rows(shape: tuple[int, ...], binning: Binning, device: torch.device) -> torch.Tensor:
+    with unobserved():
+        words = _native.row_words(binning.bins)
+        return torch.zeros((*shape, words), dtype=torch.int64, device=device)
+
+
+def moment_dtype(device: torch.device) -> torch.dtype:
+    """Apple's GPUs have no float64. There a moment fills the first half of its word."""
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def read_rows(rows: Array, binning: Binning, moments: torch.dtype = torch.float64) -> Summary:
+    """A view of rows on the host, with any leading axes."""
+    if moments == torch.float64:
+        reals = rows.view(np.float64)
+    else:
+        reals = rows.view(np.float32)[..., ::2].astype(np.float64)
+    fields = {name: reals[..., OFFSETS[name]] for name in MOMENTS}
+    fields |= {name: rows[..., OFFSETS[name]] for name in TALLIES}
+    for name, length in (("magnitudes", MAGNITUDE_SLOTS), ("hist", binning.bins)):
+        fields[name] = rows[..., OFFSETS[name] : OFFSETS[name] + length]
+    return Summary(fields, binning.range)
+
+
+def holds_values(rows: Array) -> Array:
+    """Which rows are not empty."""
+    words = [OFFSETS[name] for name in ("finite", "nans", "pos_infs", "neg_infs")]
+    return np.asarray(rows[..., words].any(axis=-1))

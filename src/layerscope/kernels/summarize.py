@@ -1,0 +1,46 @@
+"""One tensor's summary, on demand."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.dlpack import from_dlpack
+
+from ..summary import Summary
+from . import rows
+from .binning import checked_binning
+from .dispatch import RowWriter
+from .gate import Unreadable, readable_parts
+
+
+def summarize(x: Any, bins: int = 40, bins_range: tuple[float, float] = (-10, 10)) -> Summary:
+    """Summarizes a tensor, or any DLPack array, in one pass. It waits for the device.
+
+    >>> summary = summarize(torch.tensor([-20.0, 0.0, 1.5, torch.nan]), bins=4, bins_range=(-2, 2))
+    >>> print(summary.hist, summary.below, summary.nans, summary.max)
+    [1 0 1 1] 1 1 1.5
+    """
+    tensor = as_tensor(x)
+    binning = checked_binning(bins, bins_range, float64=tensor.dtype == torch.float64)
+    try:
+        parts = readable_parts(tensor)
+    except Unreadable as reason:
+        raise TypeError(f"cannot summarize this tensor: {reason}") from None
+    row = rows.new_rows((), binning, tensor.device)
+    writer = RowWriter(row, binning)
+    for part in parts:
+        writer.add(part)
+    return rows.read_rows(row.cpu().numpy(), binning, rows.moment_dtype(row.device))
+
+
+def as_tensor(x: Any) -> torch.Tensor:
+    """Shares the array's memory. The order of its elements may change."""
+    if isinstance(x, torch.Tensor):
+        return x
+    if isinstance(x, np.ndarray) and x.ndim:  # torch aborts the process on a negative stride
+        x = np.flip(x, tuple(axis for axis, step in enumerate(x.strides) if step < 0))
+    if not hasattr(x, "__dlpack__"):
+        raise TypeError(f"expected a tensor or an array with __dlpack__, got {type(x).__name__}")
+    return from_dlpack(x)

@@ -1,0 +1,71 @@
+"""Every use of a private torch API: the one file to check against a new torch release."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch._subclasses.fake_tensor import is_fake
+from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
+
+# The child under which torch.compile, checkpoint_wrapper and FSDP1 keep what they wrap.
+WRAPPER_ATTRIBUTES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+
+in_function_transform = torch._C._are_functorch_transforms_active
+backward_pass_id = torch._C._current_graph_task_id  # -1 outside a backward pass
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """For layerscope's own tensor operations, which the training must not notice.
+
+    Selective checkpointing replays the operations that its dispatch mode saw, and a buffer made
+    in inference mode could not be reset outside it.
+    """
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        _disable_current_modes(),
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableFuncTorch(),
+    ):
+        yield
+
+
+def missing_memory(x: torch.Tensor) -> str | None:
+    """Why a strided tensor's values are not where its data pointer says, if they are not."""
+    if x.is_meta or is_fake(x):
+        return "it is a meta or fake tensor, which has no values"
+    functorch = torch._C._functorch
+    if functorch.is_functorch_wrapped_tensor(x) or functorch.is_legacy_batchedtensor(x):
+        return "it is inside a torch.func transform such as vmap or grad"
+    if is_traceable_wrapper_subclass(x) or (x.numel() and not x.data_ptr()):
+        return f"it is a {type(x).__name__} with no memory of its own"
+    return None
+
+
+def is_efficient_zero(x: torch.Tensor) -> bool:
+    return x._is_zerotensor()
+
+
+def view_base(x: torch.Tensor) -> torch.Tensor | None:
+    return x._base
+
+
+class VersionWatch:
+    """Tells whether a tensor was changed in place, without keeping its memory or graph alive."""
+
+    def __init__(self, x: torch.Tensor) -> None:
+        with _disable_current_modes():
+            self._alias = x.detach()  # shares the version counter, also once its data is replaced
+            self._alias.data = self._alias.new_empty(0)
+        self._version = self._alias._version
+
+    def changed(self) -> bool:
+        return self._alias._version != self._version
+
+
+def raw_cuda_stream(device: int) -> int:
+    """The current stream's handle, at a twentieth of the cost of the public call."""
+    return torch._C._cuda_getCurrentRawStream(device)

@@ -1,0 +1,77 @@
+"""The rows of a few ended steps: filled on the device, sent to the host, read as histories."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ..history import History
+from ..kernels import dispatch, rows
+from ..kernels.binning import Binning
+from ..kernels.torch_private import unobserved
+from ..sites import Site
+
+
+class Owner(NamedTuple):
+    """Whose statistics a row holds."""
+
+    site: Site
+    mode: str
+
+
+class Batch:
+    def __init__(self, buffer: torch.Tensor, owners: tuple[Owner, ...], binning: Binning) -> None:
+        self.owners = owners
+        self._buffer = buffer  # steps, rows, words
+        self._binning = binning
+        self._steps: list[int] = []
+        self._arrival: torch.Event | None = None
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._steps) == len(self._buffer)
+
+    def next_step(self, step: int) -> torch.Tensor:
+        """Where the rows of `step` go."""
+        self._steps.append(step)
+        return self._buffer[len(self._steps) - 1]
+
+    def send(self) -> Batch:
+        """Starts the copy to the host, on the current stream."""
+        device = self._buffer.device
+        asynchronous = dispatch.has_streams(device)
+        with unobserved():
+            self._host = self._buffer[: len(self._steps)].to("cpu", non_blocking=asynchronous)
+        if asynchronous:
+            self._arrival = torch.accelerator.current_stream(device).record_event()
+        return self
+
+    def has_arrived(self, wait: bool = False) -> bool:
+        if self._arrival is not None and wait:
+            self._arrival.synchronize()
+        return self._arrival is None or self._arrival.query()
+
+    def histories(self) -> list[History]:
+        """What arrived, less empty rows and steps. A site with several rows is in several parts."""
+        with unobserved():
+            words = self._host.numpy()
+        filled = rows.holds_values(words)
+        seen: Counter[Owner] = Counter()
+        groups: dict[tuple[str, int], list[int]] = defaultdict(list)
+        for column in np.flatnonzero(filled.any(axis=0)).tolist():
+            owner = self.owners[column]
+            groups[owner.mode, seen[owner]].append(column)
+            seen[owner] += 1
+
+        parts = []
+        for (mode, _), columns in groups.items():
+            entries = np.flatnonzero(filled[:, columns].any(axis=1))
+            moments = rows.moment_dtype(self._buffer.device)
+            table = rows.read_rows(words[entries[:, None], columns], self._binning, moments)
+            sites = tuple(self.owners[column].site for column in columns)
+            steps = np.array(self._steps, np.int64)[entries]
+            parts.append(History(sites, table, steps, steps, np.zeros(len(steps), bool), mode))
+        return parts

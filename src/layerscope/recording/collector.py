@@ -1,0 +1,49 @@
+"""Takes batches as they reach the host and files them, off the training thread."""
+
+from __future__ import annotations
+
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from ..history import MODES, History
+from .archive import Archive
+from .batch import Batch
+
+_MAX_BACKLOG = 3  # batches on the host that the thread has not filed yet
+
+
+class Collector:
+    def __init__(self, budget: int) -> None:
+        self._archives = {mode: Archive(budget) for mode in MODES}
+        self._in_flight: deque[Batch] = deque()
+        self._backlog: deque[Future[None]] = deque()
+        self._thread = ThreadPoolExecutor(1, "layerscope")  # starts with its first job
+
+    def receive(self, batches: list[Batch]) -> None:
+        """Never waits for the device."""
+        self._in_flight += batches
+        while self._in_flight and self._in_flight[0].has_arrived():
+            self._backlog.append(self._thread.submit(self._file, self._in_flight.popleft()))
+        while self._backlog and (self._backlog[0].done() or len(self._backlog) > _MAX_BACKLOG):
+            self._backlog.popleft().result()
+
+    def drain(self, batches: list[Batch]) -> None:
+        """Waits until these and all earlier batches are filed."""
+        self._in_flight += batches
+        while self._backlog:
+            self._backlog[0].exception()  # an interrupt here must leave the job on the list
+            self._backlog.popleft().result()
+        while self._in_flight:
+            self._in_flight[0].has_arrived(wait=True)
+            self._file(self._in_flight.popleft())
+
+    def parts(self, mode: str) -> list[History]:
+        """Call `drain` first."""
+        return self._archives[mode].parts
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    def _file(self, batch: Batch) -> None:
+        for part in batch.histories():
+            self._archives[part.mode].add(part)

@@ -1,0 +1,154 @@
+"""One device's live rows, and the buffer of ended steps that they are copied into."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+
+import torch
+
+from ..kernels import cuda, dispatch, rows
+from ..kernels.binning import Binning
+from ..kernels.gate import Unreadable
+from ..kernels.torch_private import unobserved
+from .batch import Batch, Owner
+
+_MAX_BATCH_STEPS = 256
+
+_captured: set[Pool] = set()  # never freed, because a CUDA graph writes to their rows
+
+
+@dataclasses.dataclass
+class _Page:
+    rows: torch.Tensor
+    used: int = 0
+
+
+class Pool:
+    """Rows never move, since a CUDA graph replays their addresses. The pool grows by pages."""
+
+    def __init__(
+        self, device: torch.device, binning: Binning, page_rows: int, buffer_bytes: int
+    ) -> None:
+        self.device = device
+        self._binning = binning
+        self._page_rows = page_rows
+        self._buffer_bytes = buffer_bytes
+        self._pages: list[_Page] = []
+        self._owners: list[Owner] = []
+        self._batch: Batch | None = None
+        self._streams: set[torch.Stream] = set()
+        self._settled: torch.Event | None = None  # after the last write that was not a kernel's
+        self._is_enabled = True
+        with unobserved():
+            self._enabled = torch.ones((), dtype=torch.int32, device=device)
+            self.factor = torch.ones((), dtype=torch.float32, device=device)
+        self._add_page()
+        if device.type == "cuda" and dispatch.has_device_kernel(device):
+            cuda.scratch(device.index).restock()
+
+    def new_writer(self, owner: Owner, unscale: bool) -> dispatch.RowWriter:
+        """A new row, for the current stream alone."""
+        capturing = self.device.type == "cuda" and cuda.is_capturing()
+        if stream := self._current_stream():
+            self._streams.add(stream)
+            if not capturing:
+                self._wait_until_settled()
+        if self._pages[-1].used == self._page_rows:
+            if capturing:  # zeroing a page would be replayed with the graph
+                raise Unreadable("no row is free, and none can be made while a graph is captured")
+            self._add_page()
+        page = self._pages[-1]
+        with unobserved():
+            row = page.rows[page.used]
+        enabled = self._enabled if self.device.type == "cuda" else None
+        writer = dispatch.RowWriter(row, self._binning, self.factor if unscale else None, enabled)
+        page.used += 1
+        self._owners.append(owner)
+        return writer
+
+    def keep_forever(self) -> None:
+        _captured.add(self)
+
+    def enable(self, on: bool) -> None:
+        """Switches the kernels that a CUDA graph replays, where no Python can skip them."""
+        if on != self._is_enabled and self.device.type == "cuda":
+            self._is_enabled = on
+            with self.between_kernels():
+                self._enabled.fill_(int(on))
+
+    def end_step(self, step: int) -> list[Batch]:
+        """Copies the live rows to the buffer and resets them. Returns the buffers that are done."""
+        if not self._owners:
+            return []
+        done = self.take() if self._batch and len(self._batch.owners) < len(self._owners) else []
+        with self.between_kernels():
+            if self._batch is None:
+                step_bytes = self._pages[0].rows[0].nbytes * len(self._owners)
+                steps = min(max(self._buffer_bytes // step_bytes, 1), _MAX_BATCH_STEPS)
+                self._batch = self._new_batch(steps)
+            self._copy_live(self._batch, step)
+            for page in self._pages:
+                page.rows[: page.used].zero_()
+        return done + self.take() if self._batch.is_full else done
+
+    def take(self) -> list[Batch]:
+        """The ended steps, on their way to the host."""
+        batch, self._batch = self._batch, None
+        if batch is None:
+            return []
+        self._wait_until_settled()
+        return [batch.send()]
+
+    def peek(self, step: int) -> list[Batch]:
+        """A copy of the open step, on its way to the host."""
+        if not self._owners:
+            return []
+        with self.between_kernels():
+            batch = self._new_batch(1)
+            self._copy_live(batch, step)
+        return [batch.send()]
+
+    @contextlib.contextmanager
+    def between_kernels(self) -> Iterator[None]:
+        """Orders the work inside after all streams' kernels so far, and before their next ones.
+
+        Streams wait for each other on the device; the host does not wait.
+        """
+        current = self._current_stream()
+        others = [stream for stream in self._streams if stream != current]
+        if current:
+            self._wait_until_settled()
+            for stream in others:
+                current.wait_stream(stream)
+        with unobserved():
+            yield
+        if current:
+            self._settled = current.record_event()
+            for stream in others:
+                stream.wait_event(self._settled)
+
+    def _current_stream(self) -> torch.Stream | None:
+        has_streams = dispatch.has_streams(self.device)
+        return torch.accelerator.current_stream(self.device) if has_streams else None
+
+    def _wait_until_settled(self) -> None:
+        if self._settled is not None:
+            torch.accelerator.current_stream(self.device).wait_event(self._settled)
+
+    def _add_page(self) -> None:
+        self._pages.append(_Page(rows.new_rows((self._page_rows,), self._binning, self.device)))
+        if stream := self._current_stream():
+            self._settled = stream.record_event()
+
+    def _new_batch(self, steps: int) -> Batch:
+        first = self._pages[0].rows
+        buffer = first.new_empty((steps, len(self._owners), first.shape[1]))
+        return Batch(buffer, tuple(self._owners), self._binning)
+
+    def _copy_live(self, batch: Batch, step: int) -> None:
+        target = batch.next_step(step)
+        for index, page in enumerate(self._pages):
+            start = index * self._page_rows
+            target[start : start + page.used].copy_(page.rows[: page.used])

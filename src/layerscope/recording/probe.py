@@ -1,0 +1,60 @@
+"""A probe takes the tensors of one site, in one mode, to their row."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, get_num_threads
+from torch.utils.hooks import unserializable_hook
+
+from ..kernels import cuda
+from ..kernels.dispatch import RowWriter, stream_key
+from ..kernels.gate import DTYPE_CODES, readable_parts
+from ..notices import first_line
+from .batch import Owner
+from .recorder import Recorder
+
+
+class Probe:
+    __slots__ = ("_add_cpu", "_owner", "_recorder", "_writers")
+
+    def __init__(self, recorder: Recorder, owner: Owner) -> None:
+        self._recorder = recorder
+        self._owner = owner
+        self._writers: dict[tuple[torch.device, object], RowWriter] = {}
+        self._add_cpu: Callable[..., None] | None = None
+
+    def record(self, x: Tensor) -> None:
+        """Never raises: what cannot be read is skipped, with one warning for the site."""
+        # The usual tensor goes straight to the kernel. For any other of this type and device, one
+        # of these calls raises or the kernel rejects the null pointer, and the gate decides.
+        add = self._add_cpu
+        if add is not None and type(x) is Tensor and x.is_cpu and not x.is_neg():
+            try:
+                return add(
+                    x.data_ptr(), DTYPE_CODES[x.dtype], x.shape, x.stride(), get_num_threads()
+                )
+            except (RuntimeError, ValueError, KeyError, TypeError):
+                pass
+        try:
+            for part in readable_parts(x):
+                self._writer(part.device).add(part)
+        except Exception as error:
+            self._recorder.skip(self._owner.site, first_line(error))
+
+    @unserializable_hook
+    def record_gradient(self, gradient: Tensor | None) -> None:
+        recorder = self._recorder
+        if gradient is not None and (recorder.on or recorder.wanted()):
+            self.record(gradient)
+
+    def _writer(self, device: torch.device) -> RowWriter:
+        key = device, stream_key(device)
+        writer = self._writers.get(key)
+        if writer is None:
+            writer = self._writers[key] = self._recorder.new_writer(self._owner, device, False)
+            self._add_cpu = writer.add_cpu or self._add_cpu
+        if device.type == "cuda" and cuda.is_capturing():
+            self._recorder.pool(device).keep_forever()
+        return writer
