@@ -1,0 +1,47 @@
+# Each target does its own set-up, in .venv. `make test-gpu` alone uses the Python at hand.
+PYTHON ?= python3
+BIN := .venv/bin
+NATIVE := $(shell find csrc -type f) setup.py
+CXX_FILES := $(shell find csrc tests/native -type f ! -name '*.py' ! -name '*.pyc')
+export MPLBACKEND := Agg
+
+.PHONY: demo test lint format bench test-gpu clean
+
+.venv/tools: requirements-dev.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -r requirements-dev.txt
+	touch $@
+
+.venv/installed: .venv/tools pyproject.toml $(NATIVE)
+	$(BIN)/pip install --quiet --editable ".[test]"
+	touch $@
+
+demo: .venv/installed
+	$(BIN)/python examples/digits.py
+
+test: .venv/installed
+	$(BIN)/pytest -m "not gpu"
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	LAYERSCOPE_WERROR=1 $(BIN)/python setup.py --quiet build_ext --build-lib build/lint
+
+format: .venv/tools
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CXX_FILES)
+	$(BIN)/ruff check --fix .
+
+bench: .venv/installed
+	$(BIN)/pytest benchmarks -m "not gpu"
+
+# Offline: needs nvcc, and a Python with CUDA torch, pybind11, setuptools and the `test` extra.
+test-gpu:
+	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('make test-gpu needs a GPU, and this torch sees none')"
+	LAYERSCOPE_CUDA=1 $(PYTHON) setup.py --quiet build_ext --inplace
+	PYTHONPATH=src $(PYTHON) -m pytest -m gpu tests benchmarks
+
+clean:
+	rm -rf .venv .venv-* build dist out src/*.egg-info src/layerscope/kernels/*.so

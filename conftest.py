@@ -1,0 +1,35 @@
+"""Fixtures for the tests, the benchmarks and the examples in docstrings."""
+
+import sys
+from collections.abc import Iterator
+
+import pytest
+import torch
+
+import layerscope
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        if item.config.getoption("markexpr") == "gpu":
+            pytest.fail("the GPU tests were asked for, but torch sees no GPU")
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def _seeded_and_tidy() -> Iterator[None]:
+    torch.manual_seed(0)
+    yield
+    if pyplot := sys.modules.get("matplotlib.pyplot"):
+        pyplot.close("all")
+
+
+@pytest.fixture
+def history() -> layerscope.History:
+    """Six steps of Linear, ReLU, Linear."""
+    model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Linear(8, 2))
+    with layerscope.watch(model) as monitor:
+        for _ in range(6):
+            model(torch.randn(16, 4)).square().mean().backward()
+            monitor.step()
+    return monitor.history()

@@ -1,0 +1,104 @@
+import io
+
+import matplotlib as mpl
+import numpy as np
+import pytest
+import torch
+from matplotlib.collections import QuadMesh
+from torch import nn
+
+import layerscope
+
+PLOTS = [
+    layerscope.plot_stats,
+    layerscope.plot_hist,
+    layerscope.plot_dead,
+    layerscope.plot_overview,
+]
+
+
+def history_of(steps):
+    """`steps` holds, for each step, a tensor for each name."""
+    model = nn.ModuleDict({name: nn.Identity() for name in steps[0]})
+    with layerscope.watch(model) as monitor:
+        for tensors in steps:
+            for name, x in tensors.items():
+                model[name](x)
+            monitor.step()
+    return monitor.history()
+
+
+def drawn_text(figure):
+    """The text that a viewer would see, read back from an SVG."""
+    with mpl.rc_context({"svg.fonttype": "none"}):
+        figure.savefig(svg := io.StringIO(), format="svg")
+    return svg.getvalue()
+
+
+def test_lines_hold_the_recorded_values(history):
+    means, stds = layerscope.plot_stats(history, "gradient", "[01]").axes
+    np.testing.assert_array_equal(means.lines[0].get_ydata(), history["1", "gradient"].mean)
+    np.testing.assert_array_equal(stds.lines[1].get_ydata(), history["0", "gradient"].std)
+    (line,) = layerscope.plot_dead(history, name="1").axes[0].lines
+    np.testing.assert_array_equal(line.get_ydata(), history["1", "activation"].zeros / 128)
+
+
+def test_clamped_and_non_finite_shares_stand_apart():
+    x = torch.cat(
+        [torch.linspace(-9, 9, 60), torch.tensor([-50.0] * 5 + [50.0] * 15 + [torch.nan] * 20)]
+    )
+    axes = layerscope.plot_hist(history_of([{"a": x}])).axes[0]
+    shares = [mesh.get_array().sum() for mesh in axes.collections if isinstance(mesh, QuadMesh)]
+    assert shares == pytest.approx([0.6, 0.05, 0.15, 0.2])
+    assert {"below", "above", "NaN, Inf"} <= {text.get_text() for text in axes.get_yticklabels()}
+
+
+def test_the_magnitude_scale_is_used_where_bins_say_nothing():
+    x = torch.randn(1000)
+    history = history_of([{"normal": x, "relu": x.relu(), "tiny": x * 1e-7, "huge": x * 1e4}])
+    labels = [axes.get_ylabel() for axes in layerscope.plot_hist(history).axes[:4]]
+    assert labels == ["value", "value", "|value|", "|value|"]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("plot", PLOTS)
+@pytest.mark.parametrize(
+    "values", [[0.0, 0.0], [torch.nan, torch.inf], [1e38, -1e-40], [1.0]], ids=str
+)
+def test_odd_names_and_values(plot, values):
+    x = torch.tensor(values)
+    text = drawn_text(plot(history_of([{r"$\frac$": x, "_hidden": x}] * len(values))))
+    assert r"$\frac$" in text
+    assert "_hidden" in text
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("plot", PLOTS)
+def test_hundreds_of_layers(plot):
+    history = history_of([{f"layer{i}": torch.randn(20) * 1.05**i for i in range(300)}] * 3)
+    text = drawn_text(
+        plot(history, max_panels=8) if plot is layerscope.plot_hist else plot(history)
+    )
+    assert "layer0" in text
+    assert "layer299" in text
+
+
+def test_thinning_a_long_run_keeps_a_single_nan():
+    steps = [{"a": torch.tensor([torch.nan if step == 777 else 1.0])} for step in range(2000)]
+    figure = layerscope.plot_overview(history_of(steps))
+    assert figure.axes[0].collections[-1].get_array().count() == 1
+    assert "NaN or Inf" in drawn_text(figure)
+
+
+@pytest.mark.parametrize("plot", PLOTS)
+def test_nothing_to_show_names_the_cause(plot, history):
+    with pytest.raises(ValueError, match="no watched module ran"):
+        plot(layerscope.watch(nn.ReLU()).history())
+    with pytest.raises(ValueError, match="was backward"):
+        plot(history_of([{"a": torch.ones(2)}]), "gradient")
+    with pytest.raises(ValueError, match=r"watch\(kinds="):
+        plot(history, "input")
+    with pytest.raises(ValueError, match="no activation site matches 'x'; there are '0'"):
+        plot(history, name="x")
+    with pytest.raises(TypeError, match=r"monitor\.history"):
+        plot(layerscope.watch(nn.ReLU()))

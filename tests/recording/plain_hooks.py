@@ -1,0 +1,48 @@
+"""The independent reference for hooks: clone everything, and summarize it with NumPy."""
+
+from collections import defaultdict
+
+import torch
+from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map_only
+
+from tests.reference import assert_summarizes
+
+
+def record_plainly(model, run, names=None):
+    """The tensors of each site during `run(model)`.
+
+    Each output is replaced by a clone, so no later in-place operation can touch what is kept.
+    A module that returns its input sees that tensor's total gradient.
+    """
+    seen, handles = defaultdict(list), []
+
+    def hook_for(name):
+        def hook(module, args, output):
+            leaves = tree_flatten_with_path(output)[0]
+            leaves = [(p, x) for p, x in leaves if torch.is_tensor(x) and x.is_floating_point()]
+            private = {id(x): x if any(x is a for a in args) else x.clone() for _, x in leaves}
+            for index, (path, x) in enumerate(leaves):
+                site, kept = name + keystr(path) * bool(index), private[id(x)]
+                seen[site, "activation"].append(x.detach().clone())
+                if kept.requires_grad:
+                    kept.register_hook(
+                        lambda g, site=site: seen[site, "gradient"].append(g.clone())
+                    )
+            return tree_map_only(torch.Tensor, lambda x: private.get(id(x), x).clone(), output)
+
+        return hook
+
+    for name, module in model.named_modules():
+        if name in names if names else not list(module.children()):
+            handles.append(module.register_forward_hook(hook_for(name)))
+    run(model)
+    for handle in handles:
+        handle.remove()
+    return dict(seen)
+
+
+def assert_matches(history, seen, entry=0):
+    assert set(history) == set(seen)
+    for site, tensors in seen.items():
+        if tensors is not None:
+            assert_summarizes(history[site][entry], tensors, note=str(site))

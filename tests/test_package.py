@@ -1,0 +1,48 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+import layerscope
+from examples import digits
+
+
+def python(code, **environment):
+    return subprocess.run(
+        [sys.executable, "-c", code], env=os.environ | environment, capture_output=True, text=True
+    )
+
+
+def test_recording_loads_no_matplotlib_and_starts_no_cuda():
+    result = python(
+        "import sys, layerscope; print('torch' in sys.modules); import torch;"
+        "layerscope.watch(torch.nn.ReLU()); layerscope.info();"
+        "print('matplotlib' in sys.modules, torch.cuda.is_initialized())"
+    )
+    assert result.stdout.split() == ["False"] * 3, result.stderr
+
+
+def test_every_public_name_resolves_and_is_documented():
+    assert all(getattr(layerscope, name).__doc__ for name in layerscope.__all__)
+
+
+def test_a_kernel_can_be_forced():
+    code = "import layerscope; print(layerscope.info()['cpu'])"
+    assert python(code, LAYERSCOPE_CPU="portable").stdout == "portable\n"
+    assert "LAYERSCOPE_CPU is 'sse9', but" in python(code, LAYERSCOPE_CPU="sse9").stderr
+
+
+@pytest.mark.skipif(os.environ.get("LAYERSCOPE_CUDA") != "1", reason="CUDA was not demanded")
+def test_cuda_was_built():
+    assert "sm_90" in layerscope.info()["cuda_architectures"]
+
+
+def test_the_demo_shows_the_difference(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["digits", "--steps", "40", "--out", str(tmp_path)])
+    digits.main()
+    sound, broken, *rest = capsys.readouterr().out.splitlines()
+    assert "100% zeros" in broken
+    assert "100% zeros" not in sound
+    assert f"kernel: {layerscope.info()['cpu']}" in rest[0]
+    assert len(list(tmp_path.glob("*/*.png"))) == 10
