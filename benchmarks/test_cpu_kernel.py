@@ -38,7 +38,7 @@ def test_against_mean_std_histc(race, report, dtype):
         for kernel in kernels:
             dispatch.use_cpu_kernel(kernel)
             variants[f"{kernel} {case}"] = on_kernel(kernel, tensors.fused(inputs))
-    result = race(variants, rounds=15, least_seconds=0.01)
+    result = race(variants, rounds=9, least_seconds=0.01)
     for kernel in kernels:
         ratios = [
             result.seconds(f"torch {case}") / result.seconds(f"{kernel} {case}") for case in cases

@@ -87,7 +87,7 @@ std::vector<InstructionSet> detect_instruction_sets() {
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   if (avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vbmi") &&
-      __builtin_cpu_supports("avx512vpopcntdq")) {
+      __builtin_cpu_supports("avx512bitalg") && __builtin_cpu_supports("gfni")) {
     found.push_back({"avx512", chunk_avx512});
   }
   if (avx2) found.push_back({"avx2", chunk_avx2});

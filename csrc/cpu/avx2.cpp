@@ -30,6 +30,11 @@ inline Words count_bits(Words x) {
 
 inline Words bit_totals(Words counted) { return Words(_mm256_sad_epu8(Raw(counted), Raw{})); }
 
+template <Test kTest>
+inline Ints count_where(Ints totals, Floats a, Floats b) {
+  return totals - holds<kTest>(a, b);
+}
+
 inline int count_above(Bytes x, Bytes limit) {
   return __builtin_popcount(_mm256_movemask_epi8(Raw(x > limit)));
 }
@@ -58,6 +63,8 @@ inline Floats read_bfloat16(const char* source) {
 }
 
 inline Floats read_float16(const char* source) { return _mm256_cvtph_ps(load<__m128i>(source)); }
+
+#include "planes.inl"
 
 #include "chunk.inl"
 

@@ -1,4 +1,4 @@
-// The vector operations of portable.cpp, for AVX-512 with VBMI and VPOPCNTDQ (Ice Lake, Zen 4).
+// The vector operations of portable.cpp, for AVX-512 with VBMI, BITALG and GFNI (Ice Lake, Zen 4).
 #ifdef __x86_64__
 // GCC 12 warns about the deliberately undefined operands within its own AVX-512 header.
 #ifndef __clang__
@@ -11,7 +11,7 @@
 
 namespace layerscope::cpu {
 LAYERSCOPE_BEGIN_TARGET(
-    "avx2,fma,f16c,popcnt,avx512f,avx512bw,avx512dq,avx512vl,avx512vbmi,avx512vpopcntdq")
+    "avx2,fma,f16c,popcnt,avx512f,avx512bw,avx512dq,avx512vl,avx512vbmi,avx512bitalg,gfni")
 namespace {
 
 constexpr int kVectorBytes = 64;
@@ -24,11 +24,14 @@ inline Floats greater(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 inline Ints truncate(Floats x) { return Ints(_mm512_cvttps_epi32(x)); }
 inline Bytes subtract_to_zero(Bytes a, Bytes b) { return Bytes(_mm512_subs_epu8(Raw(a), Raw(b))); }
-inline Words count_bits(Words x) { return Words(_mm512_popcnt_epi64(Raw(x))); }
-inline Words bit_totals(Words counted) { return counted; }
 
-inline Words select_bits(Words mask, Words a, Words b) {
-  return Words(_mm512_ternarylogic_epi64(Raw(mask), Raw(a), Raw(b), 0xca));
+template <Test kTest>
+inline Ints count_where(Ints totals, Floats a, Floats b) {
+  constexpr int kPredicate = kTest == Test::kEqual  ? _CMP_EQ_OQ
+                             : kTest == Test::kLess ? _CMP_LT_OQ
+                                                    : _CMP_UNORD_Q;
+  return Ints(_mm512_mask_sub_epi32(Raw(totals), _mm512_cmp_ps_mask(a, b, kPredicate), Raw(totals),
+                                    _mm512_set1_epi32(-1)));
 }
 
 inline int count_above(Bytes x, Bytes limit) {
@@ -66,6 +69,8 @@ inline Floats read_bfloat16(const char* source) {
 }
 
 inline Floats read_float16(const char* source) { return _mm512_cvtph_ps(load<__m256i>(source)); }
+
+#include "one_hot.inl"
 
 #include "chunk.inl"
 

@@ -1,7 +1,8 @@
 // Summarizes one block of float32 values that lies in the L1 cache.
 //
-// A first pass finds the extremes and exponents. They decide what else is needed: the scale of
-// the sums, which bins can be occupied, and whether zeros, NaNs or clamped values need counting.
+// A first pass finds the extremes, exponents and plain sums. They decide what else is needed:
+// which bins can be occupied, whether the sums are good enough, and whether zeros, NaNs or clamped
+// values need counting.
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
@@ -12,40 +13,80 @@ struct Block {
   Floats at(int index) const { return load<Floats>(values + 4 * index); }
 };
 
-struct Scan {
-  float min, max;  // NaNs apart
-  bool has_tiny;   // zeros or subnormals
-  bool has_nonfinite;
-  int lowest_exponent;  // among the normal numbers
+// Sums of some values and of their squares, in four chains that hide each addition's latency.
+struct VectorSums {
+  Floats s1[4] = {}, s2[4] = {};
+
+  void add(int chain, Floats x) {
+    s1[chain] += x;
+    s2[chain] = multiply_add(x, x, s2[chain]);
+  }
+
+  static double total(const Floats (&s)[4]) {
+    return fold<float, Plus>((s[0] + s[1]) + (s[2] + s[3]));
+  }
 };
 
-inline Scan scan(Block block, uint8_t* exponents, Lookahead& ahead) {
+// Sums of d = x * scale - shift, and of its square.
+struct ShiftedSums {
+  float scale, shift;
+  double s1, s2;
+
+  // Whether the shift is so far from the mean that the variance would lose two bits.
+  bool cancels(int count) const { return s1 * s1 > 0.75 * count * s2; }
+};
+
+struct Scan {
+  float min, max;       // NaNs apart
+  bool has_tiny;        // zeros or subnormals
+  int lowest_exponent;  // among the normal numbers
+  ShiftedSums sums;     // s2 is NaN exactly if a value is
+};
+
+inline Scan scan(Block block, uint8_t* exponents, Lookahead& lookahead) {
+  Lookahead ahead = lookahead;  // a copy stays in registers, where a store of bytes might alias
   Floats low[2] = {splat(kInfinity), splat(kInfinity)};
   Floats high[2] = {-low[0], -low[0]};
-  Bytes least = splat_byte(255), least_normal = least, most = {};
+  Bytes least = splat_byte(255), least_normal = least;
+  VectorSums sums;
   for (int i = 0; i < block.length; i += kStep) {
-    ahead.fetch<1>();
+    ahead.fetch<2>();
     Floats x[4];
     LAYERSCOPE_UNROLL
     for (int j = 0; j < 4; ++j) {
       x[j] = block.at(i + j * kLanes);
       low[j % 2] = lesser(x[j], low[j % 2]);
       high[j % 2] = greater(x[j], high[j % 2]);
+      sums.add(j, x[j]);
     }
     const Bytes exponent = pack_exponents(x);
     store(exponents + i, exponent);
     least = lesser(least, exponent);
     least_normal = lesser(least_normal, exponent - 1);  // 0 wraps round to 255
-    most = greater(most, exponent);
   }
+  lookahead = ahead;
   return {fold<float, Least>(lesser(low[0], low[1])),
-          fold<float, Greatest>(greater(high[0], high[1])), count_above(least, Bytes{}) < kStep,
-          count_above(most, splat_byte(254)) > 0, least_byte(least_normal) + 1};
+          fold<float, Greatest>(greater(high[0], high[1])),
+          count_above(least, Bytes{}) < kStep,
+          least_byte(least_normal) + 1,
+          {1, 0, sums.total(sums.s1), sums.total(sums.s2)}};
 }
 
-enum class Test { kEqual, kLess, kGreater, kNan };
+template <bool kSkipNans>
+inline ShiftedSums shifted_sums(Block block, float scale, float shift) {
+  VectorSums sums;
+  for (int i = 0; i < block.length; i += kStep) {
+    LAYERSCOPE_UNROLL
+    for (int j = 0; j < 4; ++j) {
+      const Floats d = multiply_add(block.at(i + j * kLanes), splat(scale), splat(-shift));
+      sums.add(j, !kSkipNans ? d : d == d ? d : Floats{});
+    }
+  }
+  return {scale, shift, sums.total(sums.s1), sums.total(sums.s2)};
+}
 
-template <Test kTest>
+// How many values pass the test against `operand`, or with kSwapped, `operand` against them.
+template <Test kTest, bool kSwapped = false>
 inline int count_values(Block block, float operand = 0) {
   const Floats other = splat(operand);
   Ints totals[4] = {};
@@ -53,67 +94,88 @@ inline int count_values(Block block, float operand = 0) {
     LAYERSCOPE_UNROLL
     for (int j = 0; j < 4; ++j) {
       const Floats x = block.at(i + j * kLanes);
-      if constexpr (kTest == Test::kEqual) totals[j] -= x == other;
-      if constexpr (kTest == Test::kLess) totals[j] -= x < other;
-      if constexpr (kTest == Test::kGreater) totals[j] -= x > other;
-      if constexpr (kTest == Test::kNan) totals[j] -= x != x;
+      totals[j] = count_where<kTest>(totals[j], kSwapped ? other : x, kSwapped ? x : other);
     }
   }
   return fold<int32_t, Plus>(totals[0] + totals[1] + totals[2] + totals[3]);
 }
 
+// Sets counts[c], for c from 0 to top, to the number of bytes with clamp(byte - base, 0, top) == c.
+// It may write up to seven more. No counter is incremented for each value, which is what makes an
+// ordinary histogram slow, and slower still on skewed data.
+inline void count_codes(uint8_t* bytes, int length, int base, int top, int* counts,
+                        Lookahead& lookahead) {
+  if (top > 1) {
+    Lookahead ahead = lookahead;
+    count_many_codes(bytes, length, base, top, counts, ahead);
+    lookahead = ahead;
+    return;
+  }
+  int higher = 0;
+  for (int i = 0; top && i < length; i += kStep)
+    higher += count_above(load<Bytes>(bytes + i), splat_byte(base));
+  counts[0] = length - higher;
+  counts[1] = higher;
+}
+
 inline int exponent_of(float x) { return read_as<uint32_t>(&x) >> 23 & 0xff; }
 
-// Range::bin() for a vector, except at the ends: a NaN, and anything from `hi` up, may give `bins`,
+// Range::bin() for vectors, except at the ends: a NaN or anything from `hi` up may give `bins`,
 // and anything below the range gives 0 or less.
-inline Ints bins_of(Floats x, const Range<float>& range) {
-  const Floats bins = splat(static_cast<float>(range.bins));
-  return truncate(lesser((x - range.lo) * bins / range.width, bins));
-}
+struct Binner {
+  Range<float> range;
+  float per_unit, offset;
 
-// Sums of d = x * scale - shift, and of its square.
-struct ShiftedSums {
-  float scale, shift;
-  double s1, s2;
-};
+  // Where a bin's width is a power of two, as by default, one multiply-add is the whole rule. For
+  // v = (x - lo) * per_unit it reads round(round(v * bins) / bins), and neither rounding can carry
+  // a float below an integer up to it: the gap there exceeds half a unit in the result's last
+  // place.
+  bool multiplies;
 
-// The division has a unit of its own, so binning costs least in the same loop as the sums.
-template <bool kSkipNans, bool kBin>
-inline void sum_and_bin(Block block, ShiftedSums& sums, Range<float> range, int first_bin,
-                        uint8_t* codes, Lookahead& ahead) {
-  const Floats scale = splat(sums.scale), offset = splat(-sums.shift);
-  Floats s1[4] = {}, s2[4] = {};
-  for (int i = 0; i < block.length; i += kStep) {
-    ahead.fetch<2>();
-    [[maybe_unused]] Ints bins[4];
-    LAYERSCOPE_UNROLL
-    for (int j = 0; j < 4; ++j) {
-      const Floats x = block.at(i + j * kLanes);
-      Floats d = multiply_add(x, scale, offset);
-      if constexpr (kSkipNans) d = x == x ? d : Floats{};
-      s1[j] += d;
-      s2[j] = multiply_add(d, d, s2[j]);
-      if constexpr (kBin) bins[j] = bins_of(x, range);
+  explicit Binner(const Range<float>& r)
+      : range(r),
+        per_unit(r.bins / r.width),
+        offset(-r.lo * per_unit),
+        multiplies(std::isnormal(per_unit) && read_as<uint32_t>(&per_unit) << 9 == 0 &&
+                   double{per_unit} * r.width == r.bins && offset == -double{r.lo} * per_unit) {}
+
+  template <bool kMultiply, bool kClamp>
+  Ints bins_of(Floats x) const {
+    const Floats bins = splat(static_cast<float>(range.bins));
+    const Floats position = kMultiply ? multiply_add(x, splat(per_unit), splat(offset))
+                                      : (x - range.lo) * bins / range.width;
+    return truncate(kClamp ? lesser(position, bins) : position);
+  }
+
+  template <bool kMultiply, bool kClamp>
+  void write_codes(Block block, int first_bin, uint8_t* codes, Lookahead& lookahead) const {
+    const Binner self = *this;
+    Lookahead ahead = lookahead;
+    for (int i = 0; i < block.length; i += kStep) {
+      ahead.fetch<1>();
+      Ints bins[4];
+      LAYERSCOPE_UNROLL
+      for (int j = 0; j < 4; ++j)
+        bins[j] = self.bins_of<kMultiply, kClamp>(block.at(i + j * kLanes));
+      store(codes + i, pack_codes(bins, first_bin));
     }
-    if constexpr (kBin) store(codes + i, pack_codes(bins, first_bin));
+    lookahead = ahead;
   }
-  sums.s1 = fold<float, Plus>((s1[0] + s1[1]) + (s1[2] + s1[3]));
-  sums.s2 = fold<float, Plus>((s2[0] + s2[1]) + (s2[2] + s2[3]));
-}
 
-// For a block that spans more bins than the bit planes hold. NaNs land in `last_bin`.
-inline void count_bins_singly(Block block, const Range<float>& range, int last_bin, int64_t* hist) {
-  const Ints last = Ints{} + last_bin;
-  for (int i = 0; i < block.length; i += kLanes) {
-    const Ints bins = Greatest{}(Least{}(bins_of(block.at(i), range), last), Ints{});
-    for (int lane = 0; lane < kLanes; ++lane) ++hist[bins[lane]];
+  // For a block that spans more bins than there are codes. NaNs land in `last_bin`.
+  void count_singly(Block block, int last_bin, int64_t* hist) const {
+    const Ints last = Ints{} + last_bin;
+    for (int i = 0; i < block.length; i += kLanes) {
+      const Ints bins = Greatest{}(Least{}(bins_of<false, true>(block.at(i)), last), Ints{});
+      for (int lane = 0; lane < kLanes; ++lane) ++hist[bins[lane]];
+    }
   }
-}
+};
 
 class BlockKernel {
  public:
   BlockKernel(const Range<float>& range, Sums& sums, int64_t* counts)
-      : range_(range), sums_(sums), counts_(counts) {}
+      : binner_(range), sums_(sums), counts_(counts) {}
 
   // Where the caller may lay a block that it has to convert, gather or pad.
   float* staging() { return staging_; }
@@ -126,19 +188,14 @@ class BlockKernel {
       infs = replace_infinities(block);
       found = scan(block, codes_, ahead);
     }
-    const int nans = found.has_nonfinite ? count_values<Test::kNan>(block) : 0;
+    const int nans = std::isnan(found.sums.s2) ? count_values<Test::kNan>(block) : 0;
     counts_[kNans] += nans - padding - infs;
     if (nans == block.length) return;
 
     const int top_exponent = exponent_of(std::max(-found.min, found.max));
     count_magnitudes(block, found, top_exponent, nans, ahead);
-    if (found.min < range_.lo) counts_[kBelow] += count_values<Test::kLess>(block, range_.lo);
-    if (found.max > range_.hi) counts_[kAbove] += count_values<Test::kGreater>(block, range_.hi);
-    if (nans) {
-      add_sums_and_bins<true>(block, found, top_exponent, nans, ahead);
-    } else {
-      add_sums_and_bins<false>(block, found, top_exponent, 0, ahead);
-    }
+    count_bins(block, found, nans, ahead);
+    add_sums(block, found, top_exponent, nans);
   }
 
  private:
@@ -147,8 +204,8 @@ class BlockKernel {
     Ints positive = {}, negative = {};
     for (int i = 0; i < block.length; i += kLanes) {
       const Floats x = block.at(i);
-      positive -= x == kInfinity;
-      negative -= x == -kInfinity;
+      positive = count_where<Test::kEqual>(positive, x, splat(kInfinity));
+      negative = count_where<Test::kEqual>(negative, x, splat(-kInfinity));
       store(staging_ + i, multiply_add(x, Floats{}, x));  // inf * 0 is NaN
     }
     block.values = reinterpret_cast<const char*>(staging_);
@@ -165,7 +222,7 @@ class BlockKernel {
     const int lowest = std::min(found.lowest_exponent, top_exponent);
     const int base = std::clamp(lowest - 1, kLowestExponent, kHighestExponent - 1);
     const int top = std::clamp(top_exponent, base, kHighestExponent) - base;
-    int codes[kCodes];
+    int codes[kCodes + 8];
     count_codes(codes_, block.length, base, top, codes, ahead);
     codes[top] -= nans;
     const int zeros = found.has_tiny ? count_values<Test::kEqual>(block) : 0;
@@ -175,38 +232,48 @@ class BlockKernel {
     for (int code = 1; code <= top; ++code) slots[code] += codes[code];
   }
 
-  template <bool kSkipNans>
-  void add_sums_and_bins(Block block, const Scan& found, int top_exponent, int nans,
-                         Lookahead& ahead) {
-    const int first = range_.bin(found.min), last = range_.bin(found.max);
+  void count_bins(Block block, const Scan& found, int nans, Lookahead& ahead) {
+    const Range<float>& range = binner_.range;
+    const bool outside = found.min < range.lo || found.max > range.hi;
+    if (found.min < range.lo) counts_[kBelow] += count_values<Test::kLess>(block, range.lo);
+    if (found.max > range.hi) counts_[kAbove] += count_values<Test::kLess, true>(block, range.hi);
+
+    const int first = range.bin(found.min), last = range.bin(found.max);
     int64_t* hist = counts_ + kHist;
-
-    // A power of two brings the largest value near 1: no square then overflows or vanishes.
-    ShiftedSums run;
-    run.scale = float_from_bits(static_cast<uint32_t>(std::max(254 - top_exponent, 1)) << 23);
-    const bool spans_zero = found.min <= 0 && found.max >= 0;
-    run.shift = spans_zero ? 0 : (found.min * run.scale + found.max * run.scale) / 2;
-
-    if (first < last && last - first < kCodes) {
-      sum_and_bin<kSkipNans, true>(block, run, range_, first, codes_, ahead);
-      int codes[kCodes];
-      count_codes(codes_, block.length, 0, last - first, codes, ahead);
-      for (int bin = first; bin <= last; ++bin) hist[bin] += codes[bin - first];
-    } else {
-      sum_and_bin<kSkipNans, false>(block, run, range_, 0, nullptr, ahead);
-      if (first < last) {
-        count_bins_singly(block, range_, last, hist);
-      } else {
-        hist[last] += block.length;
-      }
-    }
     hist[last] -= nans;
+    if (first == last) {
+      hist[last] += block.length;
+      return;
+    }
+    if (last - first >= kCodes) return binner_.count_singly(block, last, hist);
+    if (!binner_.multiplies) {
+      binner_.write_codes<false, true>(block, first, codes_, ahead);
+    } else if (outside || nans) {
+      binner_.write_codes<true, true>(block, first, codes_, ahead);
+    } else {
+      binner_.write_codes<true, false>(block, first, codes_, ahead);
+    }
+    int codes[kCodes + 8];
+    count_codes(codes_, block.length, 0, last - first, codes, ahead);
+    for (int bin = first; bin <= last; ++bin) hist[bin] += codes[bin - first];
+  }
 
-    // If the shift was so far from the mean that the variance would lose two bits, sum again.
-    const double count = block.length - nans;
-    if (run.s1 * run.s1 > 0.75 * count * run.s2) {
-      run.shift += static_cast<float>(run.s1 / count);
-      sum_and_bin<kSkipNans, false>(block, run, range_, 0, nullptr, ahead);
+  void add_sums(Block block, const Scan& found, int top_exponent, int nans) {
+    const int count = block.length - nans;
+    const auto sum_again = nans ? shifted_sums<true> : shifted_sums<false>;
+    ShiftedSums run = found.sums;
+    if (found.min == found.max) {
+      run = {1, found.min, 0, 0};
+    } else if (nans || std::abs(top_exponent - 127) > 30) {
+      // A power of two brings the largest value near 1: no square then overflows or vanishes.
+      const float scale =
+          float_from_bits(static_cast<uint32_t>(std::max(254 - top_exponent, 1)) << 23);
+      const bool spans_zero = found.min <= 0 && found.max >= 0;
+      run = sum_again(block, scale, spans_zero ? 0 : (found.min * scale + found.max * scale) / 2);
+    }
+    // The first new shift is the mean to five digits or more, the second to the last bit.
+    for (int tries = 0; tries < 2 && run.cancels(count); ++tries) {
+      run = sum_again(block, run.scale, run.shift + static_cast<float>(run.s1 / count));
     }
     const double unit = 1.0 / run.scale;
     sums_.add_run(count, run.shift * unit, run.s1 * unit, run.s2 * unit * unit);
@@ -215,7 +282,7 @@ class BlockKernel {
 
   alignas(64) float staging_[kBlock];
   alignas(64) uint8_t codes_[kBlock];
-  const Range<float> range_;
+  const Binner binner_;
   Sums& sums_;
   int64_t* const counts_;
 };

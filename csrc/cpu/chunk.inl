@@ -1,10 +1,6 @@
 // Feeds a chunk to the block kernel: in place where it is dense float32, else through staging.
 
-// clang-format off
-#include "lookahead.inl"
-#include "planes.inl"
 #include "block.inl"
-// clang-format on
 
 template <Dtype kDtype>
 inline Floats read_vector(const char* source) {
@@ -27,7 +23,6 @@ struct DenseRuns {
       return;
     }
     const int64_t last = length - kLanes;  // this vector may overlap the one before
-    LAYERSCOPE_PRAGMA(GCC unroll 4)
     for (int64_t i = 0; i < last; i += kLanes) store(to + i, read_vector<kDtype>(run + i * kSize));
     store(to + last, read_vector<kDtype>(run + last * kSize));
   }
@@ -64,7 +59,7 @@ inline void read_chunk(const Layout& layout, int64_t begin, int64_t end, float f
   for (int64_t at = begin; at < end; at += kBlock) {
     const int length = static_cast<int>(std::min<int64_t>(kBlock, end - at));
     const int padded = (length + kStep - 1) / kStep * kStep;
-    const Lookahead ahead(layout.address(std::min(at + length, layout.elements - 1)));
+    const Lookahead ahead(layout, std::min(at + length, layout.elements - 1));
     if (in_place && length == padded) {
       kernel.add({layout.data + 4 * at, length}, 0, ahead);
       continue;

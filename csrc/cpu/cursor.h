@@ -1,6 +1,8 @@
 // Walks a layout run by run, without a division for each run.
 #pragma once
 
+#include <algorithm>
+
 #include "../layout.h"
 
 namespace layerscope::cpu {
@@ -17,8 +19,9 @@ class Cursor {
 
   // Calls visit(address, length) for the runs along dimension 0 of the next `count` elements.
   template <class Visit>
-  LAYERSCOPE_SHARED void advance(int64_t count, Visit&& visit) {
+  LAYERSCOPE_SHARED void advance(int64_t count, Visit visit) {
     while (count > 0) {
+      if (index_[0] == 0 && layout_.dims > 1) count -= whole_rows(count, visit);
       const int64_t left = layout_.sizes[0] - index_[0];
       const int64_t length = left < count ? left : count;
       visit(layout_.data + offset_, length);
@@ -34,6 +37,18 @@ class Cursor {
   }
 
  private:
+  // The tight loop for short rows. It stops before any carry, and leaves at least one element.
+  template <class Visit>
+  LAYERSCOPE_SHARED int64_t whole_rows(int64_t count, Visit& visit) {
+    const int64_t length = layout_.sizes[0], stride = layout_.strides[1];
+    const int64_t rows = std::min((count - 1) / length, layout_.sizes[1] - 1 - index_[1]);
+    const char* const first = layout_.data + offset_;
+    for (int64_t row = 0; row < rows; ++row) visit(first + row * stride, length);
+    offset_ += rows * stride;
+    index_[1] += rows;
+    return rows * length;
+  }
+
   const Layout& layout_;
   int64_t offset_ = 0;
   int64_t index_[kMaxDims];

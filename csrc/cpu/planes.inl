@@ -4,7 +4,6 @@
 // Eight vectors of byte codes are transposed into bit planes: plane b holds bit b of every code.
 // The values with one code are then an AND of planes, and their number is its population count.
 
-constexpr int kCodes = 64;
 constexpr int kPlaneSpan = 8 * kVectorBytes;  // the codes that one set of planes holds
 
 // Exchanges the bits of `a` outside `mask` with those of `b` inside it.
@@ -31,30 +30,14 @@ inline Words spelling(const Words* planes, int digit) {
          (digit & 4 ? planes[2] : ~planes[2]);
 }
 
-// With so few codes, or so few values, comparing is cheaper than transposing.
-inline void count_by_comparing(const uint8_t* bytes, int length, int base, int top, int* counts) {
-  int previous = length;
-  for (int code = 0; code < top; ++code) {
-    const Bytes limit = splat_byte(base + code);
-    int higher = 0;
-    for (int i = 0; i < length; i += kStep) higher += count_above(load<Bytes>(bytes + i), limit);
-    counts[code] = previous - higher;
-    previous = higher;
-  }
-  counts[top] = previous;
-}
-
-// Sets counts[c], for c from 0 to top, to the number of bytes with clamp(byte - base, 0, top) == c.
-// `length` is a multiple of kStep; `bytes` has room up to the next multiple of kPlaneSpan.
-inline void count_codes(uint8_t* bytes, int length, int base, int top, int (&counts)[kCodes],
-                        Lookahead& ahead) {
-  if (top <= 2 || length <= 2 * kStep) return count_by_comparing(bytes, length, base, top, counts);
-
+// See count_codes(). `bytes` has room up to the next multiple of kPlaneSpan.
+inline void count_many_codes(uint8_t* bytes, int length, int base, int top, int* counts,
+                             Lookahead& ahead) {
   const int spans = (length + kPlaneSpan - 1) / kPlaneSpan;
   for (int i = length; i < spans * kPlaneSpan; i += kStep) store(bytes + i, Bytes{});
   Words planes[kBlock / kPlaneSpan][6];
   for (int span = 0; span < spans; ++span) {
-    ahead.fetch<4>();
+    ahead.fetch<8>();
     Words v[8];
     LAYERSCOPE_UNROLL
     for (int i = 0; i < 8; ++i) {

@@ -37,6 +37,11 @@ inline Words bit_totals(Words counted) {
   return (counted + (counted >> 32)) & 0xffff;
 }
 
+template <Test kTest>
+inline Ints count_where(Ints totals, Floats a, Floats b) {
+  return totals - holds<kTest>(a, b);
+}
+
 inline int count_above(Bytes x, Bytes limit) {
   const Words ones = Words(x > limit) & 0x0101010101010101;
   return static_cast<int>((ones[0] + ones[1]) * 0x0101010101010101 >> 56);
@@ -72,6 +77,8 @@ inline Floats read_float16(const char* source) {
   for (int i = 0; i < kLanes; ++i) x[i] = read_float(Dtype::kFloat16, source + 2 * i);
   return x;
 }
+
+#include "planes.inl"
 
 #include "chunk.inl"
 

@@ -9,6 +9,7 @@
 
 #include "accumulate.h"
 #include "cursor.h"
+#include "lookahead.h"
 
 #define LAYERSCOPE_PRAGMA(text) _Pragma(#text)
 #ifdef __clang__

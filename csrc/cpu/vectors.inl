@@ -6,12 +6,17 @@ using Ints = int32_t __attribute__((vector_size(kVectorBytes)));
 using Words = uint64_t __attribute__((vector_size(kVectorBytes)));
 using Bytes = uint8_t __attribute__((vector_size(kVectorBytes)));
 
+using Lookahead = BasicLookahead<kVectorBytes>;
+
 constexpr int kLanes = kVectorBytes / 4;
 constexpr int kStep = kVectorBytes;  // four vectors of floats make one vector of byte codes
 
 // A block stays in the L1 cache for all its passes. It also bounds rounding: each float32
 // accumulator takes 64 terms before it moves to float64.
 constexpr int kBlock = 64 * kStep;
+
+// Bins and exponents are counted as byte codes below this.
+constexpr int kCodes = 64;
 
 template <class Vector>
 inline Vector load(const void* source) {
@@ -29,6 +34,14 @@ inline Floats splat(float value) { return value - Floats{}; }
 inline Bytes splat_byte(int value) { return Bytes{} + static_cast<uint8_t>(value); }
 inline Bytes lesser(Bytes a, Bytes b) { return a < b ? a : b; }
 inline Bytes greater(Bytes a, Bytes b) { return a > b ? a : b; }
+
+enum class Test { kEqual, kLess, kNan };
+
+// -1 in each lane where it does. kNan looks at `a` alone.
+template <Test kTest>
+inline Ints holds(Floats a, Floats b) {
+  return kTest == Test::kEqual ? a == b : kTest == Test::kLess ? a < b : a != a;
+}
 
 // Combines all lanes by halving the vector, which takes log2(lanes) steps.
 template <class Lane, int kSize>

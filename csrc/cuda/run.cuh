@@ -50,12 +50,12 @@ struct Divider {
 
   // For x within the range. x == hi may give the number of bins.
   __device__ int bin(float x) const {
-    const float t = (x - lo) * bins;
+    const float t = fabsf(x - lo) * bins;  // x - lo may be -0, and a sign bit is no index
     const float estimate = t * reciprocal;
     const float quotient = fmaf(fmaf(-estimate, width, t), reciprocal, estimate);
-    // Adding 2^23 towards zero leaves the integer part in the mantissa, at four times the rate of
+    // The bits of a subnormal count multiples of 2^-149. This truncates at eight times the rate of
     // a conversion.
-    return static_cast<int>(__float_as_uint(__fadd_rz(quotient, 0x1p23f)) - 0x4b000000);
+    return static_cast<int>(__float_as_uint(__fmul_rz(quotient, 0x1p-149f)));
   }
 };
 
@@ -101,7 +101,7 @@ __device__ __forceinline__ bool add_run(float (&x)[kRun], const Range<float>& ra
 #pragma unroll
   for (int i = 0; i < kRun; ++i) {
     zeros += x[i] == 0 ? 1.0f : 0.0f;
-    tables.exponent(__float_as_uint(x[i]) >> 23 & 0xff);
+    tables.exponent_of(x[i]);
   }
   totals.zeros += static_cast<unsigned>(zeros);
 

@@ -32,8 +32,8 @@ class Tables {
 
   __device__ Tables(unsigned* shared, int bins, int copies)
       : shared_(shared),
-        lane_(shared + threadIdx.x % kWarp),
-        hist_lane_(shared + kHistStart + (threadIdx.x & (copies - 1))),
+        lane_(address_of(shared + threadIdx.x % kWarp)),
+        hist_lane_(address_of(shared + kHistStart + (threadIdx.x & (copies - 1)))),
         bins_(bins),
         copies_(copies) {}
 
@@ -43,13 +43,17 @@ class Tables {
   }
 
   __device__ void tally(Count which, unsigned amount = 1) const {
-    atomicAdd(lane_ + (kExponents + which) * kWarp, amount);
+    add(lane_ + 4 * kWarp * (kExponents + which), amount);
   }
   __device__ void exponent(unsigned field, unsigned amount = 1) const {
-    atomicAdd(lane_ + field * kWarp, amount);
+    add(lane_ + 4 * kWarp * field, amount);
+  }
+  // Without its sign, x has the exponent in its top byte, which a dot product picks and scales.
+  __device__ void exponent_of(float x) const {
+    add(__dp4a(__float_as_uint(x) << 1, 4u * kWarp << 24, lane_), 1);
   }
   __device__ void magnitude(int slot) const { exponent(kLowestExponent + slot); }
-  __device__ void bin(int index) const { atomicAdd(hist_lane_ + index * copies_, 1u); }
+  __device__ void bin(int index) const { add(hist_lane_ + index * (4u * copies_), 1); }
 
   // Integer atomics give the same row in any order.
   __device__ void flush(Row* row, int64_t repeats) const {
@@ -70,6 +74,14 @@ class Tables {
   static constexpr int kLaneCounters = kExponents + kMagnitudes;
   static constexpr int kHistStart = kLaneCounters * kWarp;
 
+  // With 32-bit addresses in shared memory, finding a counter takes one multiply-add.
+  __device__ static unsigned address_of(const unsigned* counter) {
+    return static_cast<unsigned>(__cvta_generic_to_shared(counter));
+  }
+  __device__ static void add(unsigned address, unsigned amount) {
+    atomicAdd(static_cast<unsigned*>(__cvta_shared_to_generic(address)), amount);
+  }
+
   // Where a counter belongs among the row's counts.
   __device__ int position(int counter) const {
     if (counter >= kLaneCounters) return kHist + min(counter - kLaneCounters, bins_ - 1);
@@ -78,8 +90,7 @@ class Tables {
   }
 
   unsigned* const shared_;
-  unsigned* const lane_;
-  unsigned* const hist_lane_;
+  const unsigned lane_, hist_lane_;  // the addresses of this thread's first copies
   const int bins_, copies_;
 };
 

@@ -36,7 +36,7 @@ class Block(nn.Module):
 def transformer(
     device: str = "cpu",
     width: int = 768,
-    depth: int = 2,
+    depth: int = 1,
     batch: tuple[int, int] = (4, 128),
     dtype: torch.dtype = torch.float32,
 ) -> Workload:
@@ -53,14 +53,14 @@ def transformer(
 
 
 def cnn(device: str = "cpu") -> Workload:
-    """Four stages of convolution, BatchNorm and ReLU on 64 images of 32 x 32, with SGD."""
+    """Four stages of convolution, BatchNorm and ReLU on 32 images of 32 x 32, with SGD."""
     with torch.device(device):
         layers: list[nn.Module] = []
-        for inputs, outputs, stride in [(3, 16, 1), (16, 32, 2), (32, 64, 2), (64, 128, 2)]:
+        for inputs, outputs, stride in [(3, 32, 1), (32, 64, 2), (64, 128, 2), (128, 128, 1)]:
             convolution = nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
             layers += [convolution, nn.BatchNorm2d(outputs), nn.ReLU()]
         model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, 10))
-        images, labels = torch.randn(64, 3, 32, 32), torch.randint(10, (64,))
+        images, labels = torch.randn(32, 3, 32, 32), torch.randint(10, (32,))
     return _training(model, images, labels, torch.optim.SGD(model.parameters(), 1e-4, momentum=0.9))
 
 

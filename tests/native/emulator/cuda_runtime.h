@@ -54,13 +54,24 @@ inline uint4 __ldg(const uint4* address) {
   return *address;
 }
 
+inline char* shared_start() { return reinterpret_cast<char*>(layerscope::cuda::block_memory); }
+inline size_t __cvta_generic_to_shared(const void* pointer) {
+  return static_cast<const char*>(pointer) - shared_start();
+}
+inline void* __cvta_shared_to_generic(size_t address) { return shared_start() + address; }
+
+inline unsigned __dp4a(unsigned a, unsigned b, unsigned sum) {
+  for (int shift = 0; shift < 32; shift += 8) sum += (a >> shift & 0xff) * (b >> shift & 0xff);
+  return sum;
+}
+
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 
-inline float __fadd_rz(float a, float b) {
-  const float sum = a + b, b_part = sum - a;
-  const float error = (a - (sum - b_part)) + (b - b_part);  // exact, by Knuth's two-sum
-  return error != 0 && (error < 0) != (sum < 0) ? std::nextafter(sum, 0.0f) : sum;
+inline float __fmul_rz(float a, float b) {
+  const double exact = double{a} * b;
+  const float nearest = static_cast<float>(exact);
+  return std::abs(nearest) > std::abs(exact) ? std::nextafter(nearest, 0.0f) : nearest;
 }
 
 enum cudaError_t { cudaSuccess, cudaErrorInvalidValue };

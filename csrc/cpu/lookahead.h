@@ -1,0 +1,40 @@
+// Prefetches the next block a few cache lines at a time, from inside the passes over this one.
+// The hardware stops fetching while those passes run from the cache, and memory would sit idle.
+#pragma once
+
+#include "../layout.h"
+
+namespace layerscope::cpu {
+
+// A prefetch never faults, so it does no harm to run past the end or to miss a jump in dimension 2.
+template <int kVectorBytes>
+class BasicLookahead {
+ public:
+  BasicLookahead(const Layout& layout, int64_t index)
+      : next_(reinterpret_cast<uintptr_t>(layout.address(index))),
+        row_(layout.sizes[0] * layout.strides[0]),
+        left_(layout.dims == 1 ? INT64_MAX : row_ - index % layout.sizes[0] * layout.strides[0]),
+        gap_(layout.dims == 1 ? 0 : layout.strides[1] - row_) {}
+
+  // Asks for kVectors vectors' worth.
+  template <int kVectors>
+  LAYERSCOPE_SHARED void fetch() {
+    constexpr int kBytes = kVectors * kVectorBytes, kPiece = kBytes < 128 ? kBytes : 128;
+    _Pragma("GCC unroll 4") for (int done = 0; done < kBytes; done += kPiece) {
+      __builtin_prefetch(reinterpret_cast<const void*>(next_), 0, 2);
+      if (kPiece > 64) __builtin_prefetch(reinterpret_cast<const void*>(next_ + 64), 0, 2);
+      next_ += kPiece;
+      left_ -= kPiece;
+      if (__builtin_expect(left_ <= 0, 0)) {
+        next_ += left_ + gap_;
+        left_ = row_;
+      }
+    }
+  }
+
+ private:
+  uintptr_t next_;
+  int64_t row_, left_, gap_;  // in bytes: a row, what remains of this one, and the gap to the next
+};
+
+}  // namespace layerscope::cpu
