@@ -5,7 +5,7 @@ NATIVE := $(shell find csrc -type f) setup.py
 CXX_FILES := $(shell find csrc tests/native -type f ! -name '*.py' ! -name '*.pyc')
 export MPLBACKEND := Agg
 
-.PHONY: demo test lint format bench test-gpu clean
+.PHONY: demo test test-integrations lint format bench test-gpu clean
 
 .venv/tools: requirements-dev.txt
 	$(PYTHON) -m venv .venv
@@ -16,11 +16,21 @@ export MPLBACKEND := Agg
 	$(BIN)/pip install --quiet --editable ".[test]"
 	touch $@
 
+# Apart from .venv, and on another torch, so that both releases are tested. It uses the same build.
+.venv-integrations/installed: requirements-integrations.txt
+	$(PYTHON) -m venv .venv-integrations
+	.venv-integrations/bin/pip install --quiet -r requirements-integrations.txt
+	.venv-integrations/bin/pip install --quiet --no-deps --ignore-requires-python cmn-ai==0.2.0
+	touch $@
+
 demo: .venv/installed
 	$(BIN)/python examples/digits.py
 
 test: .venv/installed
 	$(BIN)/pytest -m "not gpu"
+
+test-integrations: .venv/installed .venv-integrations/installed
+	PYTHONPATH=src .venv-integrations/bin/pytest -m "not gpu" tests/integrations
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -34,8 +44,9 @@ format: .venv/tools
 	$(BIN)/clang-format -i $(CXX_FILES)
 	$(BIN)/ruff check --fix .
 
-bench: .venv/installed
+bench: .venv/installed .venv-integrations/installed
 	$(BIN)/pytest benchmarks -m "not gpu"
+	PYTHONPATH=src .venv-integrations/bin/pytest benchmarks/integrations
 
 # Offline: needs nvcc, and a Python with CUDA torch, pybind11, setuptools and the `test` extra.
 test-gpu:

@@ -62,6 +62,8 @@ class Target {
     if (!Range<double>(lo, hi, bins).usable()) throw py::value_error("unusable bins or range");
   }
 
+  void point_at(uintptr_t row) { row_ = reinterpret_cast<Row*>(row); }
+
   void add_cpu(uintptr_t data, int dtype, const py::tuple& shape, const py::tuple& strides,
                int threads) {
     const Layout layout = checked(layout_of(data, dtype, shape, strides));
@@ -95,7 +97,7 @@ class Target {
     return layout;
   }
 
-  Row* const row_;
+  Row* row_;
   const Request request_;
   const bool suits_float32_;
 };
@@ -139,6 +141,7 @@ PYBIND11_MODULE(_native, module) {
 
   py::class_<Target> target(module, "Target");
   target.def(py::init<uintptr_t, int, double, double, uintptr_t, uintptr_t>());
+  target.def("point_at", &Target::point_at);
   target.def("add_cpu", &Target::add_cpu);
 #ifdef LAYERSCOPE_CUDA_ARCHITECTURES
   module.attr("CUDA_ARCHITECTURES") = std::vector<int>{LAYERSCOPE_CUDA_ARCHITECTURES};

@@ -13,6 +13,13 @@ if TYPE_CHECKING:
     from .analysis.plots import plot_overview as plot_overview
     from .analysis.plots import plot_stats as plot_stats
     from .history import History as History
+    from .integrations.cmn_ai.callbacks import ActivationStats as ActivationStats
+    from .integrations.cmn_ai.callbacks import HooksCallback as HooksCallback
+    from .integrations.cmn_ai.hooks import Hook as Hook
+    from .integrations.cmn_ai.hooks import Hooks as Hooks
+    from .integrations.cmn_ai.stats import compute_stats as compute_stats
+    from .integrations.cmn_ai.stats import get_hist as get_hist
+    from .integrations.cmn_ai.stats import get_min as get_min
     from .kernels.info import info as info
     from .kernels.summarize import summarize as summarize
     from .recording.monitor import Monitor as Monitor
@@ -25,6 +32,9 @@ _NAMES = {
     "kernels.info": ["info"],
     "kernels.summarize": ["summarize"],
     "recording.monitor": ["Monitor", "watch"],
+    "integrations.cmn_ai.callbacks": ["ActivationStats", "HooksCallback"],
+    "integrations.cmn_ai.hooks": ["Hook", "Hooks"],
+    "integrations.cmn_ai.stats": ["compute_stats", "get_hist", "get_min"],
     "analysis.plots": ["plot_dead", "plot_hist", "plot_overview", "plot_stats"],
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names}

@@ -133,6 +133,12 @@ def empty_history(bins: int, bins_range: tuple[float, float], mode: str) -> Hist
     return History((), blank((0, 0), bins, bins_range), steps, steps, np.zeros(0, bool), mode)
 
 
+def history_of_calls(site: Site, calls: Summary, mode: str) -> History:
+    """For tools that record call by call: call n is step n."""
+    steps = np.arange(len(calls.count))
+    return History((site,), calls[:, None], steps, steps, np.zeros(len(steps), bool), mode)
+
+
 def merge(parts: Sequence[History], window: int = 1) -> History:
     """One history from those of different steps, streams or ranks, in windows of `window` steps."""
     first = parts[0]

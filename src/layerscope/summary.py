@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -199,6 +199,29 @@ def blank(shape: tuple[int, ...], bins: int, bins_range: tuple[float, float]) ->
     fields["magnitudes"] = np.zeros((*shape, MAGNITUDE_SLOTS), np.int64)
     fields["hist"] = np.zeros((*shape, bins), np.int64)
     return Summary(fields, bins_range)
+
+
+def concatenate(parts: Sequence[Summary]) -> Summary:
+    """Along the first axis."""
+    fields = {
+        name: np.concatenate([part._fields[name] for part in parts]) for name in parts[0]._fields
+    }
+    return Summary(fields, parts[0].bins_range)
+
+
+def unclamped_hist(summary: Summary) -> Array:
+    hist = summary.hist.copy()
+    hist[..., 0] -= summary.below
+    hist[..., -1] -= summary.above
+    return hist
+
+
+def propagated_moments(summary: Summary) -> tuple[Array, Array]:
+    """The mean and std that torch would give, in which a NaN or Inf is not left out."""
+    with np.errstate(invalid="ignore"):
+        poison = np.where(summary.pos_infs, np.inf, 0) + np.where(summary.neg_infs, -np.inf, 0)
+    poison = np.where(summary.nans, np.nan, poison)
+    return np.where(poison == 0, summary.mean, poison), np.where(poison == 0, summary.std, np.nan)
 
 
 def share(part: Array, whole: Array) -> Array:

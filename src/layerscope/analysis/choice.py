@@ -54,4 +54,4 @@ def needs_magnitudes(summary: Summary) -> bool:
     total = summary.total()
     nonzero = total.magnitudes.sum()
     crowd = np.sort(total.hist)[-2:].sum() - total.zeros
-    return bool(nonzero and (total.below + total.above > nonzero / 2 or crowd > 0.98 * nonzero))
+    return bool(nonzero and (total.below + total.above > 0.8 * nonzero or crowd > 0.98 * nonzero))

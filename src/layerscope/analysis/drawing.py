@@ -19,7 +19,7 @@ from matplotlib.ticker import MaxNLocator
 
 from ..history import History
 from ..sites import shown
-from ..summary import LOWEST_MAGNITUDE, MAGNITUDE_SLOTS, Array, Summary, share
+from ..summary import LOWEST_MAGNITUDE, MAGNITUDE_SLOTS, Array, Summary, share, unclamped_hist
 
 Size = tuple[float, float]
 
@@ -136,10 +136,7 @@ def draw_heat_map(
         edges = (np.arange(MAGNITUDE_SLOTS + 1) + LOWEST_MAGNITUDE) * math.log10(2)
         under, over = {"zero": summary.zeros}, {"clamped": summary.below + summary.above}
     else:
-        counts = summary.hist.copy()
-        counts[:, 0] -= summary.below
-        counts[:, -1] -= summary.above
-        counts, edges = counts[:, window], summary.edges
+        counts, edges = unclamped_hist(summary)[:, window], summary.edges
         under, over = {"below": summary.below}, {"above": summary.above}
     edges = edges[window.start : window.stop + 1]
     low, high = edges[0], edges[-1]

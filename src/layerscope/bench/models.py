@@ -69,8 +69,8 @@ def tiny_layers(device: str = "cpu") -> Workload:
     with torch.device(device):
         model = nn.Sequential(*(layer for _ in range(50) for layer in (nn.Linear(8, 8), nn.Tanh())))
         x = torch.randn(8, 8)
-    for linear in list(model)[::2]:
-        nn.init.orthogonal_(linear.weight, 1.2)  # keeps gradients from fading into subnormals
+    for weight in list(model.parameters())[::2]:
+        nn.init.orthogonal_(weight, 1.2)  # keeps gradients from fading into subnormals
     return Workload(model, lambda model: model(x).square().sum().backward())
 
 

@@ -15,6 +15,7 @@ class Target:
     def __init__(
         self, row: int, bins: int, lo: float, hi: float, factor: int, enabled: int, /
     ) -> None: ...
+    def point_at(self, row: int, /) -> None: ...
     def add_cpu(
         self,
         data: int,

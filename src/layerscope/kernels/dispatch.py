@@ -11,7 +11,7 @@ from ..notices import warn
 from . import _native, cuda, fallback
 from .binning import Binning
 from .gate import DTYPE_CODES
-from .torch_private import raw_cuda_stream
+from .torch_private import raw_cuda_stream, unobserved
 
 _cpu_falls_back = False
 
@@ -49,6 +49,10 @@ def stream_key(device: torch.device) -> object:
     """Tells the streams of a device apart."""
     if device.type == "cuda":
         return raw_cuda_stream(device.index)
+    return current_stream(device)
+
+
+def current_stream(device: torch.device) -> torch.Stream | None:
     return torch.accelerator.current_stream(device) if has_streams(device) else None
 
 
@@ -86,6 +90,14 @@ class RowWriter:
             device = row.device.index
             stream = raw_cuda_stream(device)
             self._launch = cuda.scratch(device).address(stream), device, stream
+
+    def move_to(self, rows: torch.Tensor, index: int) -> None:
+        """Makes `rows[index]` the row. The caller keeps `rows` alive."""
+        if self._launch or self.add_cpu:
+            self._target.point_at(rows.data_ptr() + 8 * index * rows.shape[1])
+        else:
+            with unobserved():
+                self._arguments = (rows[index], *self._arguments[1:])
 
     def add(self, x: torch.Tensor) -> None:
         """`x` has passed the gate and is on the row's device."""

@@ -42,7 +42,22 @@ def accumulate(
             row += counts
 
 
-def bin_indices(
+def own_range_histogram(x: torch.Tensor, bins: int) -> torch.Tensor:
+    """The counts of the finite values between their own extremes, as torch.histc takes them."""
+    with unobserved():
+        values = (
+            x.detach().reshape(-1).to(torch.float64 if x.dtype == torch.float64 else torch.float32)
+        )
+        counts, finite = torch.zeros(bins, dtype=torch.int64, device=x.device), values.isfinite()
+        if not x.numel():
+            return counts
+        lo, hi = values.where(finite, torch.inf).min(), values.where(finite, -torch.inf).max()
+        margin = (lo == hi).to(values.dtype)
+        indices = _bin_indices(values, bins, lo - margin, (hi + margin) - (lo - margin))
+        return counts.scatter_add_(0, indices, finite.long())
+
+
+def _bin_indices(
     values: torch.Tensor, bins: int, lo: torch.Tensor | float, width: torch.Tensor
 ) -> torch.Tensor:
     """torch.histc's rule, clamped. Division by a number would become a product with its inverse."""
@@ -76,7 +91,7 @@ def _counts(values: torch.Tensor, rounded: torch.Tensor, binning: Binning) -> to
         counts[OFFSETS[name]].copy_(mask.sum())
 
     width = rounded.new_full((), float(hi - lo))
-    bins = bin_indices(rounded, binning.bins, float(lo), width)
+    bins = _bin_indices(rounded, binning.bins, float(lo), width)
     counts.scatter_add_(0, bins + OFFSETS["hist"], finite.long())
     if values.dtype == torch.float64:
         exponents = (values.view(torch.int64) >> 52 & 0x7FF) - 1023

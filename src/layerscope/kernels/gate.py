@@ -17,6 +17,11 @@ class Unreadable(TypeError):
 
 def readable_parts(x: torch.Tensor) -> list[torch.Tensor]:
     """Plain tensors that together hold the elements of `x`. It copies only if it must."""
+    if type(x) is torch.Tensor:
+        if torch_private.is_plainly_readable(x) and x.dtype in DTYPE_CODES:
+            return [x]
+    elif torch_private.only_overrides_functions(x):
+        return readable_parts(torch_private.without_subclass(x))
     if x.dtype not in DTYPE_CODES:
         hint = "; look at its abs() or torch.view_as_real()" if x.is_complex() else ""
         raise Unreadable(f"its dtype is {x.dtype}{hint}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 from torch.utils.dlpack import from_dlpack
 
 from ..summary import Summary
-from . import rows
+from . import fallback, rows
 from .binning import checked_binning
 from .dispatch import RowWriter
 from .gate import Unreadable, readable_parts
@@ -44,3 +45,12 @@ def as_tensor(x: Any) -> torch.Tensor:
     if not hasattr(x, "__dlpack__"):
         raise TypeError(f"expected a tensor or an array with __dlpack__, got {type(x).__name__}")
     return from_dlpack(x)
+
+
+def own_range_histogram(x: torch.Tensor, bins: int) -> torch.Tensor:
+    """Counts between the extremes of the finite values, with no wait for the device."""
+    if x.is_cpu:  # nothing to wait for, so the range can come from a first pass
+        first = summarize(x)
+        with contextlib.suppress(ValueError):  # no range that bins can be found in
+            return torch.tensor(summarize(x, bins, (float(first.min), float(first.max))).hist)
+    return fallback.own_range_histogram(x, bins)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch._subclasses.fake_tensor import is_fake
@@ -31,6 +31,30 @@ def unobserved() -> Iterator[None]:
         torch._C._DisableFuncTorch(),
     ):
         yield
+
+
+def is_plainly_readable(x: torch.Tensor) -> bool:
+    """A quick yes for the usual tensor. After a no, the full checks find the reason."""
+    try:
+        return bool(x.data_ptr() and x.untyped_storage().nbytes()) and not (
+            x.is_nested or x.is_neg()
+        )
+    except RuntimeError:
+        return False
+
+
+def only_overrides_functions(x: torch.Tensor) -> bool:
+    """Whether a subclass, such as Parameter or fastai's TensorImage, is a plain tensor inside."""
+    return type(x).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+
+
+def without_subclass(x: torch.Tensor) -> torch.Tensor:
+    with torch._C.DisableTorchFunction():
+        return torch.Tensor._make_subclass(torch.Tensor, x)
+
+
+def after_this_backward_pass(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def missing_memory(x: torch.Tensor) -> str | None:

@@ -15,7 +15,7 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 from ..kernels.torch_private import VersionWatch, in_function_transform, view_base
 from .structure import tensors_in
 
-Receiver = Callable[[torch.Tensor | None], None]
+Receiver = Callable[[torch.Tensor | None], torch.Tensor | None]
 
 
 def on_gradient(
@@ -56,9 +56,8 @@ class _ViewRoute:
         self._place = view.shape, view.stride(), view.storage_offset() - base.storage_offset()
 
     @unserializable_hook
-    def from_view(self, gradient: torch.Tensor | None) -> None:
-        if not self._version.changed():
-            self._receiver(gradient)
+    def from_view(self, gradient: torch.Tensor | None) -> torch.Tensor | None:
+        return None if self._version.changed() else self._receiver(gradient)
 
     @unserializable_hook
     def from_base(self, gradient: torch.Tensor | None) -> None:

@@ -51,7 +51,7 @@ class Pool:
     def new_writer(self, owner: Owner, unscale: bool) -> dispatch.RowWriter:
         """A new row, for the current stream alone."""
         capturing = self.device.type == "cuda" and cuda.is_capturing()
-        if stream := self._current_stream():
+        if stream := dispatch.current_stream(self.device):
             self._streams.add(stream)
             if not capturing:
                 self._wait_until_settled()
@@ -116,7 +116,7 @@ class Pool:
 
         Streams wait for each other on the device; the host does not wait.
         """
-        current = self._current_stream()
+        current = dispatch.current_stream(self.device)
         others = [stream for stream in self._streams if stream != current]
         if current:
             self._wait_until_settled()
@@ -129,17 +129,13 @@ class Pool:
             for stream in others:
                 stream.wait_event(self._settled)
 
-    def _current_stream(self) -> torch.Stream | None:
-        has_streams = dispatch.has_streams(self.device)
-        return torch.accelerator.current_stream(self.device) if has_streams else None
-
     def _wait_until_settled(self) -> None:
         if self._settled is not None:
             torch.accelerator.current_stream(self.device).wait_event(self._settled)
 
     def _add_page(self) -> None:
         self._pages.append(_Page(rows.new_rows((self._page_rows,), self._binning, self.device)))
-        if stream := self._current_stream():
+        if stream := dispatch.current_stream(self.device):
             self._settled = stream.record_event()
 
     def _new_batch(self, steps: int) -> Batch:

@@ -1,0 +1,1 @@
+"""Drop-ins and callbacks for other frameworks. Each imports its framework only when used."""
