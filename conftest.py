@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 
 import pytest
 import torch
@@ -26,9 +27,18 @@ def _seeded_and_tidy() -> Iterator[None]:
 
 @pytest.fixture
 def history() -> layerscope.History:
-    """Six steps of Linear, ReLU, Linear."""
+    return _six_steps(None)
+
+
+@pytest.fixture
+def run_directory(tmp_path: Path) -> Path:
+    _six_steps(tmp_path / "run")
+    return tmp_path / "run"
+
+
+def _six_steps(path: Path | None) -> layerscope.History:
     model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Linear(8, 2))
-    with layerscope.watch(model) as monitor:
+    with layerscope.watch(model, path=path) as monitor:
         for _ in range(6):
             model(torch.randn(16, 4)).square().mean().backward()
             monitor.step()

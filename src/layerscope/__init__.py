@@ -23,7 +23,8 @@ if TYPE_CHECKING:
     from .kernels.info import info as info
     from .kernels.summarize import summarize as summarize
     from .recording.monitor import Monitor as Monitor
-    from .recording.monitor import watch as watch
+    from .recording.watch import watch as watch
+    from .storage.reader import load as load
     from .summary import Summary as Summary
 
 _NAMES = {
@@ -31,7 +32,9 @@ _NAMES = {
     "history": ["History"],
     "kernels.info": ["info"],
     "kernels.summarize": ["summarize"],
-    "recording.monitor": ["Monitor", "watch"],
+    "storage.reader": ["load"],
+    "recording.monitor": ["Monitor"],
+    "recording.watch": ["watch"],
     "integrations.cmn_ai.callbacks": ["ActivationStats", "HooksCallback"],
     "integrations.cmn_ai.hooks": ["Hook", "Hooks"],
     "integrations.cmn_ai.stats": ["compute_stats", "get_hist", "get_min"],

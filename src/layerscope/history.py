@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .sites import KINDS, Site, execution_order, matching, suggestion
-from .summary import Array, Summary, blank, merge_groups, merge_into, require_same_edges
+from .sites import Names, Site, chosen_sites, suggestion
+from .summary import COUNTS, Array, Summary, blank
+
+if TYPE_CHECKING:
+    import pandas
 
 MODES = ("train", "eval")
+
+Steps = range | slice | tuple[int | None, int | None] | None
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -44,31 +50,36 @@ class History(Mapping[tuple[str, str], Summary]):
     _watched: tuple[Site, ...] = ()
     module_types: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """The class name of each watched module."""
+    _replica_groups: Mapping[Site, int] = dataclasses.field(
+        default_factory=dict
+    )  # see ReplicaFilter
 
     @property
     def silent(self) -> list[Site]:
         """The watched sites that never fired."""
         return [site for site in self._watched if site not in self._columns]
 
-    def select(self, name: str = "*", kind: str | None = None) -> History:
-        """The sites with this name, or that match this glob, and are of this kind.
+    def select(self, name: Names = "*", kind: Names | None = None, steps: Steps = None) -> History:
+        """A part of this history, by names or globs, by kinds, and by a range of steps.
 
         >>> history = getfixture("history")
         >>> list(history.select("[01]", "gradient"))
         [Site(name='1', kind='gradient'), Site(name='0', kind='gradient')]
         """
-        if kind is not None and kind not in KINDS:
-            raise ValueError(f"unknown kind {kind!r}; choose from {', '.join(KINDS)}")
-        pool = [site for site in (*self._sites, *self.silent) if kind in (None, site.kind)]
-        names = set(matching((site.name for site in pool), name))
-        wanted = {site for site in pool if site.name in names}
-        columns = [column for column, site in enumerate(self._sites) if site in wanted]
-        return dataclasses.replace(
-            self,
-            _sites=tuple(self._sites[column] for column in columns),
-            _table=self._table[:, _as_slice(np.array(columns, np.intp))],
-            _watched=tuple(site for site in self._watched if site in wanted),
-        )
+        wanted = set(chosen_sites((*self._sites, *self.silent), name, kind))
+        part = self._take(in_steps(self.steps, steps), np.array([s in wanted for s in self], bool))
+        return dataclasses.replace(part, _watched=tuple(s for s in self._watched if s in wanted))
+
+    def to_pandas(self) -> pandas.DataFrame:
+        """A row for each site and step in which it ran, with the columns of a run's files.
+
+        >>> getfixture("history").to_pandas().groupby("kind")["count"].sum().to_dict()
+        {'activation': 1728, 'gradient': 1728}
+        """
+        import pandas
+
+        columns = self._long_columns()
+        return pandas.DataFrame({k: list(v) if v.ndim > 1 else v for k, v in columns.items()})
 
     def coarsen(self, window: int) -> History:
         """Merges steps 0 to window - 1, then window to 2 * window - 1, and so on.
@@ -76,6 +87,8 @@ class History(Mapping[tuple[str, str], Summary]):
         >>> getfixture("history").coarsen(4).steps
         array([0, 4])
         """
+        from .merging import merge
+
         return merge([self], whole_number("window", window))
 
     def __getitem__(self, site: tuple[str, str]) -> Summary:
@@ -106,6 +119,38 @@ class History(Mapping[tuple[str, str], Summary]):
     def _nbytes(self) -> int:
         return sum(values.nbytes for values in self._table._fields.values())
 
+    def _take(self, entries: Array, sites: Array) -> History:
+        """By two masks. It shares this history's memory where the choice is consecutive."""
+        rows = as_slice(np.flatnonzero(entries))
+        return dataclasses.replace(
+            self,
+            _sites=tuple(itertools.compress(self._sites, sites)),
+            _table=self._table[rows][:, as_slice(np.flatnonzero(sites))],
+            steps=self.steps[rows],
+            last_steps=self.last_steps[rows],
+            skipped=self.skipped[rows],
+        )
+
+    def _pruned(self) -> History:
+        """Without the steps and sites that hold nothing."""
+        filled: Any = self._table.count > 0
+        return self._take(filled.any(axis=1), filled.any(axis=0))
+
+    def _long_columns(self) -> dict[str, Array]:
+        """Site by site, since a site's rows resemble each other and so compress well."""
+        sites, rows = np.nonzero(self._table.count.T)
+        cells = self._table[rows, sites]
+        return {
+            "step": self.steps[rows],
+            "last_step": self.last_steps[rows],
+            "mode": np.full(len(rows), self.mode, object),
+            "name": np.array([site.name for site in self], object)[sites],
+            "kind": np.array([site.kind for site in self], object)[sites],
+            "skipped": self.skipped[rows],
+            **{name: getattr(cells, name) for name in ("count", "mean", "std", "min", "max")},
+            **{name: cells._fields[name] for name in ("deviation", *COUNTS) if name != "finite"},
+        }
+
     def _why_missing(self, site: Any) -> str:
         if not (isinstance(site, tuple) and len(site) == 2):
             return f"expected a (name, kind) pair, as in history[{site!r}, 'activation']"
@@ -115,6 +160,19 @@ class History(Mapping[tuple[str, str], Summary]):
         if kinds := [other.kind for other in self if other.name == name]:
             return f"no {kind!r} was recorded for {name!r}, only {', '.join(kinds)}"
         return f"no site is named {name!r}; {suggestion(str(name), (site.name for site in self))}"
+
+
+def in_steps(steps: Array, wanted: Steps) -> Array:
+    if wanted is None:
+        return np.ones(len(steps), bool)
+    if isinstance(wanted, tuple) and len(wanted) == 2:
+        wanted = slice(*wanted)
+    if not isinstance(wanted, range | slice) or min(wanted.start or 0, wanted.stop or 0) < 0:
+        raise ValueError(
+            f"steps must be a range, a slice or (start, stop), from 0 up; got {wanted!r}"
+        )
+    start, stop = wanted.start or 0, np.inf if wanted.stop is None else wanted.stop
+    return (steps >= start) & (steps < stop) & ((steps - start) % (wanted.step or 1) == 0)
 
 
 def whole_number(name: str, value: Any, least: int = 1) -> int:
@@ -139,57 +197,7 @@ def history_of_calls(site: Site, calls: Summary, mode: str) -> History:
     return History((site,), calls[:, None], steps, steps, np.zeros(len(steps), bool), mode)
 
 
-def merge(parts: Sequence[History], window: int = 1) -> History:
-    """One history from those of different steps, streams or ranks, in windows of `window` steps."""
-    first = parts[0]
-    sites = execution_order(part._sites for part in parts)
-    steps, last_steps = entries(
-        np.concatenate([part.steps for part in parts]),
-        np.concatenate([part.last_steps for part in parts]),
-        window,
-    )
-    merged = History(
-        tuple(sites),
-        blank((len(steps), len(sites)), first._table.bins, first._table.bins_range),
-        steps,
-        last_steps,
-        np.zeros(len(steps), bool),
-        first.mode,
-        tuple(dict.fromkeys(site for part in parts for site in part._watched)),
-        {name: kind for part in parts for name, kind in part.module_types.items()},
-    )
-    for part in parts:
-        absorb(merged, part)
-    return merged
-
-
-def entries(steps: Array, last_steps: Array, window: int) -> tuple[Array, Array]:
-    """The first and last steps of entries, after merging those that touch a common window."""
-    if not len(steps):
-        return steps, last_steps
-    order = np.argsort(steps, kind="stable")
-    steps, reach = steps[order], np.maximum.accumulate(last_steps[order])
-    is_new = np.r_[True, steps[1:] // window > reach[:-1] // window]
-    return steps[is_new], reach[np.r_[is_new[1:], True]]
-
-
-def absorb(target: History, part: History) -> None:
-    """Adds `part`, in place, to a history that has all its sites and covers all its steps."""
-    require_same_edges(target._table, part._table)
-    if not len(part.steps):
-        return
-    rows = np.searchsorted(target.steps, part.steps, side="right") - 1
-    target.skipped[rows[part.skipped]] = True
-    rows, starts = np.unique(rows, return_index=True)
-    table = part._table if len(rows) == len(part.steps) else merge_groups(part._table, starts)
-    columns = np.array([target._columns[site] for site in part._sites], np.intp)
-    index: Any = _as_slice(rows), _as_slice(columns)
-    if not any(isinstance(axis, slice) for axis in index):
-        index = np.ix_(rows, columns)
-    merge_into(target._table, index, table)
-
-
-def _as_slice(indices: Array) -> Array | slice:
+def as_slice(indices: Array) -> Array | slice:
     """A slice gives a view where an array of indices would give a copy."""
     if len(indices) and (np.diff(indices) == 1).all():
         return slice(int(indices[0]), int(indices[-1]) + 1)

@@ -9,8 +9,10 @@ from typing import NamedTuple
 
 FORWARD_KINDS = ("input", "activation")
 MODULE_KINDS = (*FORWARD_KINDS, "gradient")
-PARAMETER_KINDS = ("weight_gradient", "weight", "update")
+PARAMETER_KINDS = ("weight_gradient", "update", "weight")
 KINDS = MODULE_KINDS + PARAMETER_KINDS
+
+Names = str | Iterable[str]
 
 
 class Site(NamedTuple):
@@ -29,6 +31,21 @@ def matching(names: Iterable[str], pattern: str) -> list[str]:
     """The name itself if there is one, since `rnn[1]` is also a glob; else the glob's matches."""
     names = list(dict.fromkeys(names))
     return [pattern] if pattern in names else [name for name in names if fnmatchcase(name, pattern)]
+
+
+def chosen_sites(sites: Iterable[Site], name: Names, kind: Names | None) -> list[Site]:
+    kinds = KINDS if kind is None else checked_kinds(kind)
+    pool = [site for site in sites if site.kind in kinds]
+    patterns = [name] if isinstance(name, str) else name
+    names = {found for p in patterns for found in matching((site.name for site in pool), p)}
+    return [site for site in pool if site.name in names]
+
+
+def checked_kinds(kinds: Names) -> tuple[str, ...]:
+    kinds = (kinds,) if isinstance(kinds, str) else tuple(dict.fromkeys(kinds))
+    if not kinds or not set(kinds) <= set(KINDS):
+        raise ValueError(f"kinds must be some of {', '.join(KINDS)}, got {kinds!r}")
+    return kinds
 
 
 def suggestion(wanted: str, names: Iterable[str]) -> str:
@@ -55,7 +72,12 @@ def execution_order(orders: Iterable[Sequence[Site]]) -> list[Site]:
         return _interleave(parts)[::direction]
 
     parameters = [site for kind in PARAMETER_KINDS for site in phase([kind])]
-    return phase(FORWARD_KINDS) + phase(["gradient"], -1) + parameters
+    forward, backward = phase(FORWARD_KINDS), phase(["gradient"], -1)
+    # Hooks on one tensor fire in the order they were added, which is the wrong one for gradients.
+    depth = {site.name: index for index, site in enumerate(forward) if site.kind == "activation"}
+    if all(site.name in depth for site in backward):
+        backward.sort(key=lambda site: -depth[site.name])
+    return forward + backward + parameters
 
 
 def _interleave(orders: Iterable[list[Site]]) -> list[Site]:

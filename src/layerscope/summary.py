@@ -19,6 +19,8 @@ MOMENTS = ("mean", "deviation", "min", "max")
 TALLIES = ("finite", "nans", "pos_infs", "neg_infs", "zeros", "below", "above")
 HISTOGRAMS = ("magnitudes", "hist")
 COUNTS = TALLIES + HISTOGRAMS
+# 1 + a rank on which a value was not finite, or 0. It merges by maximum, and is no part of `==`.
+FAULT_RANK = "fault_rank"
 
 
 class Summary:
@@ -170,7 +172,7 @@ class Summary:
         if not isinstance(other, Summary):
             return NotImplemented
         return self.bins_range == other.bins_range and all(
-            np.array_equal(values, other._fields[name]) for name, values in self._fields.items()
+            np.array_equal(self._fields[name], other._fields[name]) for name in MOMENTS + COUNTS
         )
 
     def __repr__(self) -> str:
@@ -196,9 +198,23 @@ def blank(shape: tuple[int, ...], bins: int, bins_range: tuple[float, float]) ->
     """An array of empty summaries."""
     fields: dict[str, Array] = {name: np.zeros(shape) for name in MOMENTS}
     fields |= {name: np.zeros(shape, np.int64) for name in TALLIES}
+    fields[FAULT_RANK] = np.zeros(shape, np.int32)
     fields["magnitudes"] = np.zeros((*shape, MAGNITUDE_SLOTS), np.int64)
     fields["hist"] = np.zeros((*shape, bins), np.int64)
     return Summary(fields, bins_range)
+
+
+def erase(summary: Summary, where: Array) -> None:
+    """Empties some of an array of summaries, in place."""
+    for values in summary._fields.values():
+        values[where] = 0
+
+
+def note_rank(summary: Summary, rank: int) -> None:
+    """Remembers, through later merges, on which rank the values that are not finite arose."""
+    summary._fields[FAULT_RANK] = np.where(summary.nans + summary.infs, rank + 1, 0).astype(
+        np.int32
+    )
 
 
 def concatenate(parts: Sequence[Summary]) -> Summary:
@@ -242,6 +258,7 @@ def merge_groups(summary: Summary, starts: Array) -> Summary:
     source = summary._fields
     fields = _merged_moments(source, starts)
     fields |= {name: np.add.reduceat(source[name], starts) for name in TALLIES}
+    fields[FAULT_RANK] = np.maximum.reduceat(source[FAULT_RANK], starts)
     for name in HISTOGRAMS:  # reduceat is several times slower over such wide rows
         fields[name] = np.empty((len(starts), *source[name].shape[1:]), np.int64)
         for index, group in enumerate(np.split(source[name], starts[1:])):
@@ -262,6 +279,7 @@ def merge_into(target: Summary, index: Any, other: Summary) -> None:
         moments = {name: values[0] for name, values in merged.items()}
     for name in MOMENTS:
         mine[name][index] = moments[name]
+    mine[FAULT_RANK][index] = np.maximum(mine[FAULT_RANK][index], theirs[FAULT_RANK])
     for name in COUNTS:
         mine[name][index] += theirs[name]
 

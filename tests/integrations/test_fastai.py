@@ -17,7 +17,7 @@ from tests.integrations import digits
 
 def fitted(callback, tmp_path):
     learn = Learner(
-        DataLoaders(*digits.loaders()),
+        DataLoaders.from_dsets(*digits.datasets(), bs=64, shuffle=False),
         digits.cnn(),
         nn.CrossEntropyLoss(),
         cbs=[callback],

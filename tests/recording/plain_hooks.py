@@ -3,9 +3,37 @@
 from collections import defaultdict
 
 import torch
+from torch import nn
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map_only
 
 from tests.reference import assert_summarizes
+
+
+class Wired(nn.Module):
+    """Some layers, joined by a function."""
+
+    def __init__(self, wiring, **layers):
+        super().__init__()
+        self.wiring = wiring
+        for name, layer in layers.items():
+            self.add_module(name, layer)
+
+    def forward(self, *args, **kwargs):
+        return self.wiring(self, *args, **kwargs)
+
+
+def make_exact(model):
+    """Weights of -1, 0 and 1. On whole numbers, any order of summation gives the same bits."""
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.copy_(
+                torch.randint_like(parameter, -1, 2) * (torch.rand_like(parameter) < 0.6)
+            )
+    return model
+
+
+def exact_inputs(*shape):
+    return torch.randint(-2, 3, shape).float()
 
 
 def record_plainly(model, run, names=None):

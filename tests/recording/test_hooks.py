@@ -9,21 +9,8 @@ import torch
 from torch import nn
 
 import layerscope
-from tests.recording.plain_hooks import assert_matches, record_plainly
+from tests.recording.plain_hooks import Wired, assert_matches, record_plainly
 from tests.reference import assert_summarizes
-
-
-class Wired(nn.Module):
-    """Some layers, joined by a function."""
-
-    def __init__(self, wiring, **layers):
-        super().__init__()
-        self.wiring = wiring
-        for name, layer in layers.items():
-            self.add_module(name, layer)
-
-    def forward(self, *args, **kwargs):
-        return self.wiring(self, *args, **kwargs)
 
 
 def residual(m, x):

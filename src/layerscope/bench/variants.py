@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..recording.monitor import watch
 from ..recording.selection import select
+from ..recording.watch import watch
 from .models import Workload
 from .timing import Job
 

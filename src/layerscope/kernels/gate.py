@@ -22,6 +22,8 @@ def readable_parts(x: torch.Tensor) -> list[torch.Tensor]:
             return [x]
     elif torch_private.only_overrides_functions(x):
         return readable_parts(torch_private.without_subclass(x))
+    elif (result := torch_private.awaited(x)) is not x:
+        return readable_parts(result)
     if x.dtype not in DTYPE_CODES:
         hint = "; look at its abs() or torch.view_as_real()" if x.is_complex() else ""
         raise Unreadable(f"its dtype is {x.dtype}{hint}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from ..summary import MAGNITUDE_SLOTS, MOMENTS, TALLIES, Array, Summary
+from ..summary import FAULT_RANK, MAGNITUDE_SLOTS, MOMENTS, TALLIES, Array, Summary
 from . import _native
 from .binning import Binning
 from .torch_private import unobserved
@@ -32,6 +32,7 @@ def read_rows(rows: Array, binning: Binning, moments: torch.dtype = torch.float6
         reals = rows.view(np.float32)[..., ::2].astype(np.float64)
     fields = {name: reals[..., OFFSETS[name]] for name in MOMENTS}
     fields |= {name: rows[..., OFFSETS[name]] for name in TALLIES}
+    fields[FAULT_RANK] = np.zeros(rows.shape[:-1], np.int32)
     for name, length in (("magnitudes", MAGNITUDE_SLOTS), ("hist", binning.bins)):
         fields[name] = rows[..., OFFSETS[name] : OFFSETS[name] + length]
     return Summary(fields, binning.range)

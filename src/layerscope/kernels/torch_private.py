@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import is_fake
@@ -93,3 +95,67 @@ class VersionWatch:
 def raw_cuda_stream(device: int) -> int:
     """The current stream's handle, at a twentieth of the cost of the public call."""
     return torch._C._cuda_getCurrentRawStream(device)
+
+
+def local_shard(x: Any) -> torch.Tensor:
+    """Of a DTensor, also below autograd, where a dispatch rule runs."""
+    return x._local_tensor
+
+
+def awaited(x: torch.Tensor) -> torch.Tensor:
+    """The result of an asynchronous collective. On a GPU it is the stream that waits for it."""
+    collectives = sys.modules.get("torch.distributed._functional_collectives")
+    return (
+        x.trigger_wait() if collectives and isinstance(x, collectives.AsyncCollectiveTensor) else x
+    )
+
+
+def is_tensor_parallel(module: torch.nn.Module) -> bool:
+    return getattr(module, "_distribute_module_applied", False)
+
+
+def loss_scale(scaler: Any) -> torch.Tensor | None:
+    """The live scalar, or None before its first use. `get_scale()` would wait for the device."""
+    return scaler._scale
+
+
+def initial_loss_scale(scaler: Any) -> float:
+    return scaler._init_scale
+
+
+def overflow_flags(scaler: Any) -> list[torch.Tensor]:
+    """What the scaler has found since its last `update()`."""
+    states = scaler._per_optimizer_states.values()
+    return [flag for state in states for flag in state["found_inf_per_device"].values()]
+
+
+def never_a_compiled_frame(*functions: Any) -> None:
+    """Dynamo still inlines these into a caller that it traces, but never compiles one on its own.
+
+    All sites share a hook's code, and so would share one recompile limit.
+    """
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    for function in functions:
+        frames.set_code_exec_strategy(function.__code__, skip)
+
+
+def make_compiler_notice_hooks() -> None:
+    """By default, compiled code is reused for a module whose hooks it has never seen."""
+    import torch._dynamo
+
+    if torch._dynamo.config.skip_nnmodule_hook_guards:
+        torch._dynamo.config.skip_nnmodule_hook_guards = False
+        if torch._dynamo.convert_frame.input_codes.seen:
+            torch._dynamo.reset_code_caches()
+
+
+def mark_static_address(x: torch.Tensor) -> None:
+    """Like a parameter, `x` is then never copied into a CUDA graph's own memory."""
+    torch._dynamo.mark_static_address(x, guard=False)
+
+
+def in_backward_of_several_outputs() -> bool:
+    """Whether a compiled graph's backward is running in which some output may have been unused."""
+    function = getattr(torch._C._current_autograd_node(), "_forward_cls", None)
+    return len(getattr(getattr(function, "metadata", None), "traced_tangents", ())) > 1

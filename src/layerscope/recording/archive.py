@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from ..history import History, merge
+from ..history import History
+from ..merging import merge
 
 
 class Archive:
@@ -22,9 +23,13 @@ class Archive:
     def parts(self) -> list[History]:
         return self._old + self._recent
 
+    @property
+    def nbytes(self) -> int:
+        return _size(self.parts)
+
     def add(self, part: History) -> None:
         self._append(self._recent, part, 1)
-        while _size(self.parts) > self._budget:
+        while self.nbytes > self._budget:
             if _size(self._old) > self._budget / 2 and self._can_widen():
                 self._window *= 2
                 old, self._old = self._old, []
@@ -34,6 +39,12 @@ class Archive:
                 self._append(self._old, self._recent.pop(0), self._window)
             else:
                 break  # a single window is larger than the budget
+
+    def drop_from(self, step: int) -> None:
+        self._old, self._recent = (
+            [kept for part in parts if len((kept := part.select(steps=(0, step))).steps)]
+            for parts in (self._old, self._recent)
+        )
 
     def _can_widen(self) -> bool:
         return sum(len(part.steps) for part in self._old) > 1

@@ -22,6 +22,10 @@ class Owner(NamedTuple):
     mode: str
 
 
+# Not a real site: its row holds a non-zero value in each step that a GradScaler skipped.
+SKIPPED = Owner(Site("", "skipped"), "train")
+
+
 class Batch:
     def __init__(self, buffer: torch.Tensor, owners: tuple[Owner, ...], binning: Binning) -> None:
         self.owners = owners
@@ -61,17 +65,21 @@ class Batch:
         filled = rows.holds_values(words)
         seen: Counter[Owner] = Counter()
         groups: dict[tuple[str, int], list[int]] = defaultdict(list)
+        moments = rows.moment_dtype(self._buffer.device)
+        skipped = np.zeros(len(words), bool)
         for column in np.flatnonzero(filled.any(axis=0)).tolist():
             owner = self.owners[column]
+            if owner == SKIPPED:
+                skipped |= rows.read_rows(words[:, column], self._binning, moments).max > 0
+                continue
             groups[owner.mode, seen[owner]].append(column)
             seen[owner] += 1
 
         parts = []
         for (mode, _), columns in groups.items():
             entries = np.flatnonzero(filled[:, columns].any(axis=1))
-            moments = rows.moment_dtype(self._buffer.device)
             table = rows.read_rows(words[entries[:, None], columns], self._binning, moments)
             sites = tuple(self.owners[column].site for column in columns)
             steps = np.array(self._steps, np.int64)[entries]
-            parts.append(History(sites, table, steps, steps, np.zeros(len(steps), bool), mode))
+            parts.append(History(sites, table, steps, steps, skipped[entries], mode))
         return parts

@@ -4,17 +4,25 @@ from __future__ import annotations
 
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TYPE_CHECKING
 
 from ..history import MODES, History
 from .archive import Archive
 from .batch import Batch
+from .catalog import Catalog
+
+if TYPE_CHECKING:
+    from .scribe import Scribe
 
 _MAX_BACKLOG = 3  # batches on the host that the thread has not filed yet
 
 
 class Collector:
-    def __init__(self, budget: int) -> None:
-        self._archives = {mode: Archive(budget) for mode in MODES}
+    def __init__(self, catalog: Catalog, budget: int, scribe: Scribe | None) -> None:
+        self.archives = {mode: Archive(budget) for mode in MODES}
+        """To be used after `drain` only."""
+        self._catalog = catalog
+        self._scribe = scribe
         self._in_flight: deque[Batch] = deque()
         self._backlog: deque[Future[None]] = deque()
         self._thread = ThreadPoolExecutor(1, "layerscope")  # starts with its first job
@@ -23,7 +31,8 @@ class Collector:
         """Never waits for the device."""
         self._in_flight += batches
         while self._in_flight and self._in_flight[0].has_arrived():
-            self._backlog.append(self._thread.submit(self._file, self._in_flight.popleft()))
+            self._backlog.append(self._thread.submit(self._file, self._in_flight[0]))
+            self._in_flight.popleft()
         while self._backlog and (self._backlog[0].done() or len(self._backlog) > _MAX_BACKLOG):
             self._backlog.popleft().result()
 
@@ -37,13 +46,15 @@ class Collector:
             self._in_flight[0].has_arrived(wait=True)
             self._file(self._in_flight.popleft())
 
-    def parts(self, mode: str) -> list[History]:
-        """Call `drain` first."""
-        return self._archives[mode].parts
+    def read(self, batch: Batch) -> list[History]:
+        """Of a batch that has arrived."""
+        return [kept for part in batch.histories() if (kept := self._catalog.vet(part))]
 
     def close(self) -> None:
         self._thread.shutdown()
 
     def _file(self, batch: Batch) -> None:
-        for part in batch.histories():
-            self._archives[part.mode].add(part)
+        for part in self.read(batch):
+            self.archives[part.mode].add(part)
+            if self._scribe:
+                self._scribe.add(part)

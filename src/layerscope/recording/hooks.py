@@ -6,11 +6,19 @@ import inspect
 from collections.abc import Callable, Collection
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 from torch.utils.hooks import RemovableHandle
 
-from ..kernels.torch_private import backward_pass_id
+from ..kernels.torch_private import (
+    backward_pass_id,
+    in_backward_of_several_outputs,
+    never_a_compiled_frame,
+)
+from ..notices import first_line
 from ..sites import Site
+from . import compiled
 from .batch import Owner
 from .gradients import on_gradient
 from .probe import Probe
@@ -18,7 +26,7 @@ from .recorder import Recorder
 from .structure import floating_tensors_in
 
 
-def _ignore(*args: Any) -> None:
+def ignore(*args: Any) -> None:
     return None
 
 
@@ -26,7 +34,7 @@ class NotCopied:
     """A hook that a copy of its model does not inherit, since it would write to the same place."""
 
     def __deepcopy__(self, memo: Any) -> Callable[..., None]:
-        return _ignore
+        return ignore
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A built-in that takes any arguments and does nothing: the file loads without layerscope.
@@ -34,21 +42,42 @@ class NotCopied:
 
 
 class Tap(NotCopied):
-    """Names the tensors on one side of one module, and keeps their probes."""
+    """Names the tensors that pass one place, and keeps their probes.
 
-    def __init__(self, recorder: Recorder, model: nn.Module, name: str) -> None:
+    A forward inside a backward pass is a checkpoint's recomputation. Its values were counted the
+    first time, but in the reentrant mode only this run gets gradients.
+    """
+
+    def __init__(self, recorder: Recorder, name: str, device: torch.device) -> None:
         self._recorder = recorder
-        self._model = model
+        self._model = recorder.catalog.model
         self._name = name
         self._names: dict[str, str] = {}
         self._probes: dict[tuple[str, str, bool], Probe] = {}
+        self._handle = compiled.new_handle(self._from_graph, device)
 
-    def probe(self, path: str, kind: str, training: bool) -> Probe:
-        key = path, kind, training
-        if key not in self._probes:
+    def _take(self, x: Tensor, path: str, kind: str) -> None:
+        """A tensor of the forward pass."""
+        if is_compiling():
+            compiled.emit(x, self._handle, path, kind, self._model.training)
+        elif self._recorder.wanted() and backward_pass_id() == -1:
+            self._probe(path, kind, self._model.training).record(x)
+
+    def _from_graph(self, x: Tensor, path: str, kind: str, training: bool, sharded: bool) -> None:
+        if self._recorder.wanted() and (kind == "gradient" or backward_pass_id() == -1):
+            probe = self._probe(path, kind, training)
+            if kind == "gradient" and in_backward_of_several_outputs():
+                self._recorder.catalog.compiled_gradients.add(probe.owner.site)
+            if sharded:
+                self._recorder.catalog.meshes[probe.owner.site] = None
+            probe.record(x)
+
+    def _probe(self, path: str, kind: str, training: bool) -> Probe:
+        probe = self._probes.get((path, kind, training))
+        if probe is None:
             owner = Owner(Site(self._site_name(path), kind), "train" if training else "eval")
-            self._probes[key] = Probe(self._recorder, owner)
-        return self._probes[key]
+            probe = self._probes[path, kind, training] = Probe(self._recorder, owner)
+        return probe
 
     def _site_name(self, path: str) -> str:
         """The first path ever seen keeps the plain name: a later call may put another one first."""
@@ -56,6 +85,16 @@ class Tap(NotCopied):
         return self._names.setdefault(self._meaning(path), self._name + path * bool(self._names))
 
     def _meaning(self, path: str) -> str:
+        return path
+
+
+class NamedTap(Tap):
+    """For `monitor.record`, where the path is the whole name."""
+
+    def __call__(self, name: str, x: Tensor) -> None:
+        self._take(x, name, "activation")
+
+    def _site_name(self, path: str) -> str:
         return path
 
 
@@ -70,9 +109,9 @@ class InputTap(Tap):
         return module.register_forward_pre_hook(self, with_kwargs=True)
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if self._recorder.wanted() and backward_pass_id() == -1:
+        if is_compiling() or self._recorder.awake:
             for path, x in floating_tensors_in(args) + floating_tensors_in(kwargs):
-                self.probe(path, "input", self._model.training).record(x)
+                self._take(x, path, "input")
 
     def _meaning(self, path: str) -> str:
         """An argument is one site, whether it comes by position or by keyword."""
@@ -84,29 +123,41 @@ class InputTap(Tap):
 
 
 class OutputTap(Tap):
-    def __init__(
-        self, recorder: Recorder, model: nn.Module, name: str, kinds: Collection[str]
-    ) -> None:
-        super().__init__(recorder, model, name)
+    def attach(self, module: nn.Module, kinds: Collection[str]) -> RemovableHandle:
         self._activation = "activation" in kinds
         self._gradient = "gradient" in kinds
-
-    def attach(self, module: nn.Module) -> RemovableHandle:
         return module.register_forward_hook(self, with_kwargs=True)
 
     def __call__(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
     ) -> None:
-        if not self._recorder.wanted():
-            return
+        if is_compiling():
+            self._trace(output, (args, kwargs))
+        elif self._recorder.awake and self._recorder.wanted():
+            if type(output) is Tensor and output.is_floating_point():
+                self._observe("", output, (args, kwargs))
+            else:
+                for path, x in floating_tensors_in(output):
+                    self._observe(path, x, (args, kwargs, None if x is output else output))
+
+    def _observe(self, path: str, x: Tensor, others: Any) -> None:
         training = self._model.training
-        # A forward inside a backward pass is a checkpoint's recomputation. Its activations were
-        # counted the first time, but in the reentrant mode only this run gets gradients.
-        activation = self._activation and backward_pass_id() == -1
-        others = (args, kwargs) if isinstance(output, Tensor) else (args, kwargs, output)
+        if self._activation and backward_pass_id() == -1:
+            self._probe(path, "activation", training).record(x)
+        if self._gradient:
+            probe = self._probe(path, "gradient", training)
+            try:
+                on_gradient(x, others, probe.record_gradient, True)
+            except Exception as error:
+                self._recorder.skip(probe.owner.site, first_line(error))
+
+    def _trace(self, output: Any, inputs: Any) -> None:
         for path, x in floating_tensors_in(output):
-            if activation:
-                self.probe(path, "activation", training).record(x)
+            if self._activation:
+                self._take(x, path, "activation")
             if self._gradient:
-                probe = self.probe(path, "gradient", training)
-                on_gradient(x, others, probe.record_gradient, any_shape=True)
+                others = inputs if isinstance(output, Tensor) else (inputs, output)
+                compiled.emit_gradient(x, others, self._handle, path, self._model.training)
+
+
+never_a_compiled_frame(InputTap.__call__, OutputTap.__call__, NamedTap.__call__)

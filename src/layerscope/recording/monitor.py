@@ -1,19 +1,28 @@
-"""`watch`, and the Monitor that it returns."""
+"""The Monitor: what a training loop holds."""
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Iterable
+import atexit
+import types
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
-from torch import nn
+import torch
 from torch.utils.hooks import RemovableHandle
 
 from ..history import History, check_mode, whole_number
-from ..kernels.binning import checked_binning
-from ..sites import MODULE_KINDS, Site
-from .hooks import InputTap, OutputTap
+from ..kernels.torch_private import never_a_compiled_frame
+from . import distributed
+from .batch import SKIPPED
+from .hooks import NamedTap, NotCopied
+from .parameters import ParameterTap
+from .probe import Probe
 from .recorder import Recorder
-from .selection import Selector, select, unwrapped
+
+if TYPE_CHECKING:
+    from .journal import Journal
+
+_STATE_VERSION = 1
 
 
 class Monitor:
@@ -23,34 +32,97 @@ class Monitor:
         self,
         recorder: Recorder,
         handles: list[RemovableHandle],
-        watched: list[Site],
-        module_types: dict[str, str],
+        named: NamedTap,
+        parameters: ParameterTap | None,
+        journal: Journal | None,
     ) -> None:
         self._recorder = recorder
         self._handles = handles
-        self._watched = tuple(watched)
-        self._module_types = module_types
+        self._named = named
+        self._parameters = parameters
+        self._journal = journal
+        self._skipped = Probe(recorder, SKIPPED)
+        self._taken_names = frozenset(
+            n for n, kind in recorder.catalog.watched if kind == "activation"
+        )
+        if journal:
+            atexit.register(self.close)
 
     def step(self) -> None:
         """Ends the step. It never waits for the device, and does nothing after `close`."""
-        if not self._recorder.closed:
-            self._recorder.end_step()
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self.step)()
+        recorder = self._recorder
+        if recorder.closed:
+            return
+        if self._journal:
+            self._journal.before_step_ends()
+        if self._parameters:
+            self._parameters.end_step()
+        for flag in recorder.loss_scale.end_step() if recorder.loss_scale else ():
+            if recorder.on:
+                self._skipped.record(flag)
+        recorder.end_step()
+
+    def record(self, name: str, tensor: torch.Tensor) -> None:
+        """Records any other tensor as the site `(name, "activation")`, also in compiled code.
+
+        >>> import layerscope
+        >>> monitor = layerscope.watch(torch.nn.ReLU())
+        >>> monitor.record("logits", torch.tensor([1.0, 3.0]))
+        >>> monitor.history()["logits", "activation"].mean
+        array([2.])
+        """
+        if not isinstance(name, str) or not isinstance(tensor, torch.Tensor):
+            raise TypeError(
+                f"record takes a name and a tensor, got {type(name)} and {type(tensor)}"
+            )
+        if name in self._taken_names:
+            raise ValueError(f"{name!r} is a watched module's name; record under another one")
+        self._named(name, tensor)
 
     def history(self, mode: str | None = None) -> History:
-        """Waits for the device and returns what was recorded, with the open step if it has any.
+        """Waits for the device and returns this rank's records, with the open step if it has any.
 
         `mode` is "train" or "eval". By default it is train, unless only eval has records.
         """
         check_mode(mode)
-        history = self._recorder.history(mode)
-        return dataclasses.replace(history, _watched=self._watched, module_types=self._module_types)
+        return self._recorder.history(mode)
+
+    def gather(self, group: Any = None, mode: str | None = None) -> History:
+        """All ranks' histories merged. A collective: every rank of `group` calls it and gets it."""
+        return distributed.gather(self.history, mode, group)
+
+    def flush(self) -> None:
+        """With a `path`, waits until all ended steps are safely on the disk, or warns."""
+        if self._journal and not self._recorder.closed:
+            self._journal.flush()
+
+    def state_dict(self) -> dict[str, int]:
+        """What to keep in a checkpoint. It flushes, so that the run is whole up to there."""
+        self.flush()
+        return {"version": _STATE_VERSION, "step": self._recorder.step}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continues from a checkpoint's step. Later steps on the disk move to `_superseded`."""
+        if not isinstance(state, Mapping) or "step" not in state:
+            raise ValueError(f"expected what monitor.state_dict() returned, got {state!r}")
+        if state.get("version", _STATE_VERSION) > _STATE_VERSION:
+            raise ValueError(f"this state has version {state['version']}; upgrade layerscope")
+        if self._recorder.closed:
+            raise ValueError("this monitor is closed; call watch() again")
+        step = whole_number("step", state["step"], least=0)
+        if self._journal:
+            self._journal.resume(step)
+        self._recorder.go_to(step)
 
     def close(self) -> None:
-        """Removes every hook. `history` still works."""
+        """Removes every hook, and writes what is left. `history` still works."""
         while self._handles:
             self._handles.pop().remove()
         if not self._recorder.closed:
-            self._recorder.close()
+            atexit.unregister(self.close)
+            (self._journal or self._recorder).close()
 
     def __enter__(self) -> Monitor:
         return self
@@ -58,61 +130,9 @@ class Monitor:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A model that holds its monitor, to call `record`, can be copied. No copy is watched."""
+        return types.SimpleNamespace, (), {"record": NotCopied()}
 
-def watch(
-    model: nn.Module,
-    modules: Selector = None,
-    *,
-    kinds: Iterable[str] = ("activation", "gradient"),
-    every: int = 1,
-    bins: int = 40,
-    bins_range: tuple[float, float] = (-10, 10),
-    buffer_bytes: int = 16 << 20,
-    history_bytes: int = 512 << 20,
-) -> Monitor:
-    """Starts recording what the model's layers do. Call `step()` on the result after each step.
 
-    Args:
-        modules: None for all leaves; else a name or glob, a class, a module, a
-            `(name, module) -> bool` function, or a list of those.
-        kinds: Any of "input", "activation" and "gradient" (of the output).
-        every: Records steps 0, every, 2 * every, ...; other steps read no tensor.
-        bins: The histogram's bins, 1 to 4,096.
-        bins_range: The histogram's range. Values outside it are clamped into the end bins.
-        buffer_bytes: Memory on each device for ended steps, which move to the host when it is full.
-        history_bytes: Host memory for each mode's history. Past it, the oldest steps merge.
-
-    >>> import torch
-    >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU())
-    >>> with watch(model, nn.ReLU) as monitor:
-    ...     model(torch.randn(3, 4)).sum().backward()
-    ...     monitor.step()
-    >>> monitor.history()["1", "gradient"].mean
-    array([1.])
-    """
-    binning = checked_binning(bins, bins_range)
-    kinds = [kinds] if isinstance(kinds, str) else list(dict.fromkeys(kinds))
-    if not kinds or any(kind not in MODULE_KINDS for kind in kinds):
-        raise ValueError(f"kinds must be some of {', '.join(MODULE_KINDS)}, got {kinds!r}")
-    chosen = select(model, modules)
-    watched = [Site(name, kind) for name in chosen for kind in kinds]
-    recorder = Recorder(
-        binning,
-        whole_number("every", every),
-        len(watched),
-        whole_number("buffer_bytes", buffer_bytes),
-        whole_number("history_bytes", history_bytes),
-    )
-    for device in {p.device for module in chosen.values() for p in module.parameters()}:
-        if device.type not in ("cpu", "meta"):
-            recorder.pool(device)  # now, since the model's first run may be a graph's capture
-    root = unwrapped(model)
-    handles = []
-    for name, module in chosen.items():
-        if "input" in kinds:
-            handles.append(InputTap(recorder, root, name).attach(module))
-        if "activation" in kinds or "gradient" in kinds:
-            handles.append(OutputTap(recorder, root, name, kinds).attach(module))
-    return Monitor(
-        recorder, handles, watched, {name: type(module).__name__ for name, module in chosen.items()}
-    )
+never_a_compiled_frame(Monitor.step, Monitor.record)

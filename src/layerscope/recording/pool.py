@@ -43,14 +43,17 @@ class Pool:
         self._is_enabled = True
         with unobserved():
             self._enabled = torch.ones((), dtype=torch.int32, device=device)
-            self.factor = torch.ones((), dtype=torch.float32, device=device)
+            self.factors = {
+                kind: torch.ones((), dtype=torch.float32, device=device)
+                for kind in ("gradient", "weight_gradient")
+            }
         self._add_page()
         if device.type == "cuda" and dispatch.has_device_kernel(device):
             cuda.scratch(device.index).restock()
 
-    def new_writer(self, owner: Owner, unscale: bool) -> dispatch.RowWriter:
+    def new_writer(self, owner: Owner) -> dispatch.RowWriter:
         """A new row, for the current stream alone."""
-        capturing = self.device.type == "cuda" and cuda.is_capturing()
+        capturing = self.is_capturing()
         if stream := dispatch.current_stream(self.device):
             self._streams.add(stream)
             if not capturing:
@@ -63,10 +66,24 @@ class Pool:
         with unobserved():
             row = page.rows[page.used]
         enabled = self._enabled if self.device.type == "cuda" else None
-        writer = dispatch.RowWriter(row, self._binning, self.factor if unscale else None, enabled)
+        writer = dispatch.RowWriter(row, self._binning, self.factors.get(owner.site.kind), enabled)
         page.used += 1
         self._owners.append(owner)
         return writer
+
+    def unscale(self, kind: str, scale: torch.Tensor | None) -> None:
+        """From here on, kernels divide this kind of value by `scale`, a scalar on any device."""
+        # A capture may not wait on other streams, and replays this in the right place anyway.
+        with unobserved() if self.is_capturing() else self.between_kernels():
+            if scale is None:
+                self.factors[kind].fill_(1)
+            else:
+                self.factors[kind].copy_(
+                    scale, non_blocking=self.device.type != "cpu"
+                ).reciprocal_()
+
+    def is_capturing(self) -> bool:
+        return self.device.type == "cuda" and cuda.is_capturing()
 
     def keep_forever(self) -> None:
         _captured.add(self)

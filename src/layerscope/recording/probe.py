@@ -11,17 +11,20 @@ from torch.utils.hooks import unserializable_hook
 from ..kernels import cuda
 from ..kernels.dispatch import RowWriter, stream_key
 from ..kernels.gate import DTYPE_CODES, readable_parts
+from ..kernels.torch_private import never_a_compiled_frame
 from ..notices import first_line
 from .batch import Owner
+from .distributed import is_dtensor, own_part
 from .recorder import Recorder
 
 
 class Probe:
-    __slots__ = ("_add_cpu", "_owner", "_recorder", "_writers")
+    __slots__ = ("_add_cpu", "_loss_scale", "_recorder", "_writers", "owner")
 
     def __init__(self, recorder: Recorder, owner: Owner) -> None:
+        self.owner = owner
         self._recorder = recorder
-        self._owner = owner
+        self._loss_scale = recorder.loss_scale if owner.site.kind == "gradient" else None
         self._writers: dict[tuple[torch.device, object], RowWriter] = {}
         self._add_cpu: Callable[..., None] | None = None
 
@@ -38,10 +41,9 @@ class Probe:
             except (RuntimeError, ValueError, KeyError, TypeError):
                 pass
         try:
-            for part in readable_parts(x):
-                self._writer(part.device).add(part)
+            self._record_any(x)
         except Exception as error:
-            self._recorder.skip(self._owner.site, first_line(error))
+            self._recorder.skip(self.owner.site, first_line(error))
 
     @unserializable_hook
     def record_gradient(self, gradient: Tensor | None) -> None:
@@ -49,12 +51,29 @@ class Probe:
         if gradient is not None and (recorder.on or recorder.wanted()):
             self.record(gradient)
 
+    def _record_any(self, x: Tensor) -> None:
+        if is_dtensor(x):
+            self._recorder.catalog.meshes[self.owner.site] = x.device_mesh  # type: ignore[attr-defined]
+            if (shard := own_part(x)) is None:
+                return
+            x = shard
+        for part in readable_parts(x):
+            device = part.device
+            writer = self._writer(device)
+            if self._loss_scale:
+                self._loss_scale.prepare(self._recorder.pool(device))
+            if device.type == "cuda" and cuda.is_capturing():
+                self._recorder.pool(device).keep_forever()
+            writer.add(part)
+
     def _writer(self, device: torch.device) -> RowWriter:
         key = device, stream_key(device)
         writer = self._writers.get(key)
         if writer is None:
-            writer = self._writers[key] = self._recorder.new_writer(self._owner, device, False)
-            self._add_cpu = writer.add_cpu or self._add_cpu
-        if device.type == "cuda" and cuda.is_capturing():
-            self._recorder.pool(device).keep_forever()
+            writer = self._writers[key] = self._recorder.new_writer(self.owner, device)
+            if writer.add_cpu and not self._loss_scale:
+                self._add_cpu = writer.add_cpu
         return writer
+
+
+never_a_compiled_frame(Probe.record_gradient)

@@ -7,41 +7,44 @@ import threading
 
 import torch
 
-from ..history import MODES, History, empty_history, merge
+from ..history import History, empty_history
 from ..kernels import cuda
 from ..kernels.binning import Binning
 from ..kernels.dispatch import RowWriter
 from ..kernels.gate import Unreadable
+from ..merging import merge
 from ..notices import warn
-from ..sites import Site, execution_order
+from ..sites import Site
 from .batch import Batch, Owner
+from .catalog import Catalog
 from .collector import Collector
 from .pool import Pool
+from .scaling import LossScale
 
 
 class Recorder:
     def __init__(
         self,
+        catalog: Catalog,
+        collector: Collector,
         binning: Binning,
         every: int,
-        expected_sites: int,
         buffer_bytes: int,
-        history_bytes: int,
+        loss_scale: LossScale | None,
     ) -> None:
+        self.catalog = catalog
         self.binning = binning
+        self.loss_scale = loss_scale
         self.step = 0
         self.on = True
         """Whether this step is recorded."""
         self.awake = True
         """False if hooks can return at once: the step is skipped, and no graph can be captured."""
         self.closed = False
-        self.pools: dict[torch.device, Pool] = {}
+        self._pools: dict[torch.device, Pool] = {}
         self._every = every
-        # Room for both modes, on a warm-up stream and a capture stream.
-        self._page_rows = 4 * expected_sites + 64
         self._buffer_bytes = buffer_bytes
-        self._collector = Collector(history_bytes)
-        self._fired: dict[Owner, None] = {}
+        self._collector = collector
         self._warned: set[Site] = set()
         self._lock = threading.RLock()
 
@@ -50,18 +53,25 @@ class Recorder:
         return self.on or (self.awake and cuda.is_capturing())
 
     def pool(self, device: torch.device) -> Pool:
+        if device in self._pools:
+            return self._pools[device]
+        if device.type == "cuda" and cuda.is_capturing():
+            raise Unreadable("a CUDA graph is being captured; run one warm-up step first")
+        # Room for both modes, on a warm-up stream and a capture stream.
+        page_rows = 4 * len(self.catalog.watched) + 64
         with self._lock:
-            if device not in self.pools:
-                if device.type == "cuda" and cuda.is_capturing():
-                    raise Unreadable("a CUDA graph is being captured; run one warm-up step first")
-                self.pools[device] = Pool(device, self.binning, self._page_rows, self._buffer_bytes)
-                self._switch()
-            return self.pools[device]
+            self._pools.setdefault(
+                device, Pool(device, self.binning, page_rows, self._buffer_bytes)
+            )
+            self._switch()
+            return self._pools[device]
 
-    def new_writer(self, owner: Owner, device: torch.device, unscale: bool) -> RowWriter:
+    def new_writer(self, owner: Owner, device: torch.device) -> RowWriter:
         with self._lock:
-            self._fired[owner] = None
-            return self.pool(device).new_writer(owner, unscale)
+            if not self.catalog.fired:
+                self.catalog.learn_ranks()
+            self.catalog.fired[owner] = None
+            return self.pool(device).new_writer(owner)
 
     def skip(self, site: Site, reason: str) -> None:
         if site not in self._warned:
@@ -70,45 +80,72 @@ class Recorder:
 
     def end_step(self) -> None:
         with self._lock:
-            full: list[Batch] = []
-            if self.on:
-                full = [batch for pool in self.pools.values() for batch in pool.end_step(self.step)]
-            self.step += 1
+            self._collector.receive(self._advance())
+
+    def send_ended_steps(self) -> None:
+        """From a timer, so that they reach the disk even if the training hangs."""
+        if self._lock.acquire(blocking=False):
+            try:
+                if not self.closed:
+                    self._collector.receive(self._ended_steps())
+            finally:
+                self._lock.release()
+
+    def drain(self) -> None:
+        """Waits until every ended step is on the host."""
+        with self._lock:
+            self._collector.drain(self._ended_steps())
+
+    def go_to(self, step: int) -> None:
+        """Forgets `step` and those after it, which are about to be repeated."""
+        with self._lock:
+            self.drain()
+            for archive in self._collector.archives.values():
+                archive.drop_from(step)
+            self.step = step
             self._switch()
-            self._collector.receive(full)
 
     def history(self, mode: str | None) -> History:
         with self._lock:
-            pools = self.pools.values()
-            open_step = [batch for pool in pools for batch in pool.peek(self.step)]
-            self._collector.drain([batch for pool in pools for batch in pool.take()])
-            parts = {name: self._collector.parts(name) for name in MODES}
-            fired = list(self._fired)
+            open_step = [batch for pool in self._pools.values() for batch in pool.peek(self.step)]
+            self.drain()
+            parts = {name: archive.parts for name, archive in self._collector.archives.items()}
+            fired = list(self.catalog.fired)
         for batch in open_step:
             batch.has_arrived(wait=True)
-            for part in batch.histories():
+            for part in self._collector.read(batch):
                 parts[part.mode].append(part)
         mode = mode or ("eval" if parts["eval"] and not parts["train"] else "train")
         # An empty part at the front sets the order, which no one device's part knows.
         present = {site for part in parts[mode] for site in part}
-        order = [owner.site for owner in fired if owner.mode == mode and owner.site in present]
-        empty = empty_history(self.binning.bins, self.binning.range, mode)
-        return merge(
-            [dataclasses.replace(empty, _sites=tuple(execution_order([order]))), *parts[mode]]
+        order = tuple(owner.site for owner in fired if owner.mode == mode and owner.site in present)
+        front = dataclasses.replace(
+            empty_history(self.binning.bins, self.binning.range, mode), _sites=order
         )
+        return self.catalog.describe(merge([front, *parts[mode]]))
 
     def close(self) -> None:
         """Ends the open step and moves everything to the host."""
         with self._lock:
-            self.end_step()
+            full = self._advance()
             self.closed = True
             self._switch()
-            self._collector.drain([batch for pool in self.pools.values() for batch in pool.take()])
+            self._collector.drain(full + self._ended_steps())
             self._collector.close()
-            self.pools = {}
+            self._pools = {}
+
+    def _advance(self) -> list[Batch]:
+        pools = self._pools.values() if self.on else ()
+        full = [batch for pool in pools for batch in pool.end_step(self.step)]
+        self.step += 1
+        self._switch()
+        return full
+
+    def _ended_steps(self) -> list[Batch]:
+        return [batch for pool in self._pools.values() for batch in pool.take()]
 
     def _switch(self) -> None:
         self.on = not self.closed and self.step % self._every == 0
-        self.awake = self.on or (not self.closed and any(d.type == "cuda" for d in self.pools))
-        for pool in self.pools.values():
+        self.awake = self.on or (not self.closed and any(d.type == "cuda" for d in self._pools))
+        for pool in self._pools.values():
             pool.enable(self.on)

@@ -91,3 +91,27 @@ def _chosen_names(modules: dict[str, nn.Module], selector: Selector) -> list[str
     if not names:
         raise ValueError(complaint)
     return names
+
+
+def parameter_places(
+    model: nn.Module, selector: Iterable[nn.Module] | None
+) -> dict[str, tuple[nn.Module, str]]:
+    """Where each parameter of the chosen modules lives, by name. Tied ones keep the first name."""
+    wanted = {
+        id(p) for module in ([model] if selector is None else selector) for p in module.parameters()
+    }
+    places = {}
+    for prefix, module in named_modules(model).items():
+        holders = {prefix: module}
+        if parametrize.is_parametrized(module):
+            holders |= dict(
+                module.get_submodule("parametrizations").named_modules(
+                    prefix=f"{prefix}.parametrizations".lstrip(".")
+                )
+            )
+        for path, holder in holders.items():
+            for attribute, parameter in holder.named_parameters(recurse=False):
+                if id(parameter) in wanted:
+                    wanted.remove(id(parameter))
+                    places[f"{path}.{attribute}".lstrip(".")] = holder, attribute
+    return places

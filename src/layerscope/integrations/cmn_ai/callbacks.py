@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from ...history import History, check_mode, empty_history, history_of_calls, merge
+from ...history import History, check_mode, empty_history, history_of_calls
+from ...merging import merge
 from ...recording.selection import named_modules, unwrapped
 from ...sites import Site
 from ...summary import concatenate

@@ -1,0 +1,132 @@
+"""Memory, disk and time as runs grow. What measures memory runs in a process of its own."""
+
+import multiprocessing
+import resource
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import layerscope
+from layerscope.bench import models
+from layerscope.storage import parquet
+
+
+def apart(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def resident_mib():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 2**20
+
+
+def record(sites, steps, **options):
+    """Seconds inside each step(), resident MiB every 1,000 steps, and the closed monitor."""
+    monitor, pool = layerscope.watch(nn.Identity(), **options), torch.randn(997, 2048).unbind()
+    names, seconds, memory = [f"blocks.{site}.mlp.act" for site in range(sites)], [], []
+    with monitor:
+        for step in range(steps):
+            for index, name in enumerate(names):
+                monitor.record(name, pool[(step * 31 + index) % len(pool)])
+            began = time.perf_counter()
+            monitor.step()
+            seconds.append(time.perf_counter() - began)
+            if step % 1000 == 999:
+                memory.append(resident_mib())
+    return seconds, memory, monitor
+
+
+def memory_over_a_long_run(path):
+    return record(20, 100_000, path=path, history_bytes=64 << 20)[1]
+
+
+@pytest.mark.parametrize("to_disk", [False, True])
+def test_memory_stays_flat(benchmark, report, tmp_path, to_disk):
+    memory = benchmark.pedantic(apart, [memory_over_a_long_run, tmp_path if to_disk else None])
+    what = f"20 sites, a 64 MiB budget{', with a path' * to_disk}: most resident memory in steps"
+    report(f"{what} 10,000 to 30,000", max(memory[10:30]), "{:.0f} MiB")
+    report(f"{what} 80,000 to 100,000", max(memory[80:]), "{:.0f} MiB")
+
+
+@pytest.mark.parametrize("to_disk", [False, True])
+def test_a_step_with_1000_sites(benchmark, report, tmp_path, to_disk):
+    seconds, *_ = benchmark.pedantic(record, [1000, 1500], {"path": tmp_path if to_disk else None})
+    report(
+        f"step() with 1,000 sites{' and a path' * to_disk}: mean",
+        np.mean(seconds) * 1e3,
+        "{:.2f} ms",
+        at_most=0.5,
+    )
+
+
+def test_bytes_on_disk(benchmark, report, tmp_path):
+    """A real model's tensors, on new data at each step: small or repeated ones compress better."""
+    model = models.transformer(width=128, depth=6).model
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
+
+    def train():
+        with layerscope.watch(model, path=tmp_path) as monitor:
+            for _ in range(100):
+                tokens = torch.randint(1024, (8, 128))
+                nn.functional.cross_entropy(
+                    model(tokens).flatten(0, 1), tokens.flatten()
+                ).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                monitor.step()
+        return monitor.history()
+
+    history = benchmark.pedantic(train)
+    size = sum(file.stat().st_size for file in tmp_path.iterdir())
+    report(
+        "disk for a site-step of a transformer",
+        size / len(history) / 100,
+        "{:.0f} bytes",
+        at_most=200,
+    )
+
+
+def test_ten_times_the_sites_or_steps(benchmark, report, tmp_path):
+    def seconds(sites, steps, attempt):
+        began, path = time.perf_counter(), tmp_path / f"{sites}-{steps}-{attempt}"
+        record(sites, steps, path=path)[2].history()
+        layerscope.load(path)
+        return time.perf_counter() - began
+
+    def race():
+        return np.median(
+            [
+                [seconds(*size, n) for size in [(100, 300), (1000, 300), (100, 3000)]]
+                for n in range(3)
+            ],
+            axis=0,
+        )
+
+    base, wide, long = benchmark.pedantic(race)
+    report("recording, writing and loading: 10x the sites", wide / base, "{:.1f}x", at_most=11)
+    report("recording, writing and loading: 10x the steps", long / base, "{:.1f}x", at_most=11)
+
+
+def merge_ranks(path):
+    load, before, began = layerscope.load, resident_mib(), time.perf_counter()
+    history = load(path)
+    seconds = time.perf_counter() - began
+    assert (next(iter(history.values())).count == 1024 * 2048).all()
+    peak = next(
+        line for line in Path("/proc/self/status").read_text().splitlines() if "VmHWM" in line
+    )
+    return seconds, int(peak.split()[1]) / 1024 - before
+
+
+def test_merging_1024_ranks(benchmark, report, tmp_path):
+    history = record(200, 20)[2].history()
+    for rank in range(1024):
+        parquet.write(tmp_path / parquet.file_name(rank, 0, "simulated"), history, rank)
+    seconds, memory = benchmark.pedantic(apart, [merge_ranks, tmp_path])
+    report("loading 1,024 ranks of 200 sites by 20 steps: time", seconds, "{:.1f} s")
+    report("loading 1,024 ranks of 200 sites by 20 steps: added memory", memory, "{:.0f} MiB")

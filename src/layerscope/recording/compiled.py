@@ -1,0 +1,103 @@
+"""How a tensor leaves a compiled graph: through one operator that changes nothing.
+
+The operator is marked as having a side effect, or it would be removed. It names its hook by a
+tensor, the handle, where an integer would make each of many identical blocks compile anew. Rows
+never enter the graph, and all that varies from step to step is looked up when the operator runs.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..kernels.torch_private import (
+    make_compiler_notice_hooks,
+    mark_static_address,
+    never_a_compiled_frame,
+    unobserved,
+    view_base,
+)
+from ..notices import warn
+from . import distributed
+from .gradients import stands_for
+
+Receiver = Callable[[Tensor, str, str, bool, bool], None]
+
+_library = torch.library.Library("layerscope", "DEF")
+_library.define(
+    "record(Tensor x, Tensor handle, str path, str kind, bool training, bool sharded) -> ()",
+    tags=(torch.Tag.flexible_layout,),
+)
+_record = torch.ops.layerscope.record.default
+torch.fx.node.has_side_effect(_record)
+
+# A handle is known by its address, since reading its value would wait for the device.
+_receivers: dict[int, weakref.WeakMethod[Receiver]] = {}
+
+
+def _run(x: Tensor, handle: Tensor, *site: Any) -> None:
+    reference = _receivers.get(handle.data_ptr())
+    if reference is None:
+        warn("a compiled graph has copied a hook's handle, so that hook records nothing")
+    elif receiver := reference():
+        receiver(x, *site)
+
+
+never_a_compiled_frame(_run)
+_library.impl("record", _run, "CompositeExplicitAutograd")
+torch.library.register_fake("layerscope::record", lambda *args: None, lib=_library)
+torch.library.register_vmap("layerscope::record", lambda *args: (None, None), lib=_library)
+
+
+def prepare() -> None:
+    """Before hooks are added."""
+    make_compiler_notice_hooks()
+    if distributed.is_running():
+        _take_dtensors_apart()
+
+
+@functools.cache
+def _take_dtensors_apart() -> None:
+    """As a rule of the operator, it sees the placements that a gradient really has."""
+    from torch.distributed.tensor import DTensor
+
+    def rule(cls: Any, operator: Any, types: Any, args: Any, kwargs: Any) -> None:
+        if (part := distributed.own_part(args[0])) is not None:
+            operator(part, *args[1:-1], True)
+
+    torch.library.register_torch_dispatch("layerscope::record", DTensor, rule, lib=_library)
+
+
+def new_handle(receiver: Receiver, device: torch.device) -> Tensor:
+    """On the model's device, since one input on the CPU keeps a graph from being a CUDA graph."""
+    with unobserved():
+        handle = torch.zeros(1, dtype=torch.uint8, device=device)
+    mark_static_address(handle)
+    _receivers[handle.data_ptr()] = weakref.WeakMethod(receiver)
+    weakref.finalize(handle, _receivers.pop, handle.data_ptr(), None)
+    return handle
+
+
+def emit(x: Tensor, handle: Tensor, path: str, kind: str, training: bool) -> None:
+    if not torch.compiler.is_exporting():
+        _record(x.detach(), handle, path, kind, training, False)
+
+
+def emit_gradient(output: Tensor, others: Any, handle: Tensor, path: str, training: bool) -> None:
+    if not output.requires_grad or output.is_leaf or torch.compiler.is_exporting():
+        return
+
+    def on_gradient(gradient: Tensor | None) -> Tensor | None:
+        if gradient is not None:
+            emit(gradient, handle, path, "gradient", training)
+        return gradient
+
+    base = view_base(output) if type(output) is Tensor else None
+    if base is not None and not base.is_leaf and stands_for(base, output, others):
+        output = base
+    output.register_hook(on_gradient)

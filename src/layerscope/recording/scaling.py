@@ -1,0 +1,52 @@
+"""Follows a GradScaler without ever waiting for the device."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ..kernels.torch_private import (
+    backward_pass_id,
+    initial_loss_scale,
+    loss_scale,
+    overflow_flags,
+    unobserved,
+)
+from .pool import Pool
+
+
+class LossScale:
+    def __init__(self, scaler: Any) -> None:
+        self._scaler = scaler
+        self._passes: dict[Pool, int] = {}
+        self._before: torch.Tensor | float | None = None
+        self._remember()
+
+    def prepare(self, pool: Pool) -> None:
+        """Before a gradient is recorded. The scale cannot change within a backward pass."""
+        if pool.is_capturing():
+            pool.unscale("gradient", loss_scale(self._scaler))
+        elif self._passes.get(pool) != backward_pass_id():
+            self._passes[pool] = backward_pass_id()
+            pool.unscale("gradient", loss_scale(self._scaler))
+            self._remember()
+
+    def end_step(self) -> list[torch.Tensor]:
+        """Scalars of which one is non-zero if the optimizer's step was skipped.
+
+        Before `scaler.update()` those are its own flags; after it, a lowered scale is the sign.
+        """
+        if flags := overflow_flags(self._scaler):
+            self._before = None  # the coming update belongs to this step, not the next
+            return flags
+        scale = loss_scale(self._scaler)
+        with unobserved():
+            flags = [] if scale is None or self._before is None else [scale < self._before]
+        self._remember()
+        return flags
+
+    def _remember(self) -> None:
+        scale = loss_scale(self._scaler)
+        with unobserved():
+            self._before = initial_loss_scale(self._scaler) if scale is None else scale.clone()

@@ -1,0 +1,1 @@
+"""Run directories: Parquet files that a background thread writes and `load` reads."""

@@ -1,0 +1,182 @@
+"""One file of a run: some steps of one rank in one mode. docs/formats.md describes it."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ..history import History, empty_history
+from ..sites import Site
+from ..summary import COUNTS, HISTOGRAMS, MOMENTS, Array, blank, note_rank
+from .files import write_atomically
+
+VERSION = 1
+DAMAGE = (
+    OSError,
+    pa.ArrowException,
+    KeyError,
+    IndexError,
+    TypeError,
+    json.JSONDecodeError,
+    UnicodeError,
+)
+"""What reading a damaged file can raise."""
+
+_KEY = b"layerscope"
+_NAME = re.compile(r"rank(\d+)-(\d+)-\w+\.parquet")
+_TEXT = ["mode", "name", "kind"]
+
+
+class NewerFormat(ValueError):
+    pass
+
+
+def file_name(rank: int, number: int, token: str) -> str:
+    """The token keeps two jobs that were given one path from replacing each other's files."""
+    return f"rank{rank:05d}-{number:06d}-{token}.parquet"
+
+
+def run_files(folder: Path) -> list[tuple[int, int, Path]]:
+    """(rank, number, path), in that order."""
+    found = ((_NAME.fullmatch(path.name), path) for path in folder.iterdir())
+    return sorted((int(match[1]), int(match[2]), path) for match, path in found if match)
+
+
+def write(path: Path, history: History, rank: int) -> None:
+    columns = history._long_columns()
+    arrays = {name: _to_arrow(values) for name, values in columns.items()}
+    table = pa.table({"rank": np.full(len(columns["step"]), rank, np.int32), **arrays})
+    description = {
+        "rank": rank,
+        "mode": history.mode,
+        "bins": history._table.bins,
+        "bins_range": history._table.bins_range,
+        "steps": history.steps.tolist(),
+        "last_steps": history.last_steps.tolist(),
+        "sites": history._sites,
+        "silent": history.silent,
+        "module_types": dict(history.module_types),
+        "replica_groups": [history._replica_groups.get(site) for site in history],
+    }
+    write_table(path, table, description)
+
+
+def write_table(path: Path, table: pa.Table, description: dict[str, Any]) -> None:
+    # Splitting numbers into byte planes lets the many zero bytes of the counts compress away.
+    encodings = {
+        f"{field.name}.list.element"
+        if pa.types.is_list(field.type)
+        else field.name: "BYTE_STREAM_SPLIT"
+        for field in table.schema
+        if pa.types.is_list(field.type) or field.type in (pa.int64(), pa.float64())
+    }
+
+    def to(draft: Path) -> None:
+        with pq.ParquetWriter(
+            draft,
+            table.schema,
+            compression="zstd",
+            use_dictionary=_TEXT,
+            column_encoding=encodings,
+            write_statistics=["step", "rank", *_TEXT],
+            write_page_checksum=True,
+            store_schema=False,
+        ) as writer:
+            writer.write_table(table)
+            text = json.dumps({"version": VERSION, **description}, separators=(",", ":"))
+            writer.add_key_value_metadata({_KEY: text})
+
+    write_atomically(path, to)
+
+
+def open_file(path: Path) -> tuple[pq.ParquetFile, dict[str, Any]]:
+    file = pq.ParquetFile(path, page_checksum_verification=True)
+    description = json.loads(file.metadata.metadata[_KEY])
+    if description["version"] > VERSION:
+        raise NewerFormat(
+            f"{path} has format version {description['version']}, but this layerscope reads up to "
+            f"{VERSION}; upgrade layerscope"
+        )
+    return file, description
+
+
+def read_outline(path: Path) -> History:
+    """From the footer alone."""
+    file, description = open_file(path)
+    file.close()
+    return _outline(description)
+
+
+def read(path: Path) -> History:
+    file, description = open_file(path)
+    with file:
+        table = file.read()
+    history = _outline(description)
+    cells = blank(
+        (len(history.steps), len(history)), history._table.bins, history._table.bins_range
+    )
+    rows = np.searchsorted(history.steps, table["step"].to_numpy())
+    index = rows, _site_columns(table, history)
+    history.skipped[rows] = table["skipped"].to_numpy()
+
+    stored = {
+        name: _to_numpy(table[name]) for name in ("count", *MOMENTS, *COUNTS) if name != "finite"
+    }
+    stored["finite"] = stored["count"] - stored["nans"] - stored["pos_infs"] - stored["neg_infs"]
+    for name in COUNTS:
+        cells._fields[name][index] = (
+            stored[name].reshape(len(rows), -1) if name in HISTOGRAMS else stored[name]
+        )
+    for name in MOMENTS:
+        cells._fields[name][index] = np.where(stored["finite"], stored[name], 0)
+    note_rank(cells, description["rank"])
+    return dataclasses.replace(history, _table=cells)
+
+
+def _outline(description: dict[str, Any]) -> History:
+    sites = tuple(map(Site._make, description["sites"]))
+    groups = zip(sites, description["replica_groups"], strict=True)
+    lo, hi = description["bins_range"]
+    return dataclasses.replace(
+        empty_history(description["bins"], (lo, hi), description["mode"]),
+        _sites=sites,
+        steps=np.array(description["steps"], np.int64),
+        last_steps=np.array(description["last_steps"], np.int64),
+        skipped=np.zeros(len(description["steps"]), bool),
+        _watched=sites + tuple(map(Site._make, description["silent"])),
+        module_types=description["module_types"],
+        _replica_groups={site: group for site, group in groups if group is not None},
+    )
+
+
+def _site_columns(table: pa.Table, history: History) -> Array:
+    names, kinds = (
+        table[column].combine_chunks().dictionary_encode() for column in ("name", "kind")
+    )
+    kind_list = kinds.dictionary.to_pylist()
+    lookup = np.array(
+        [
+            [history._columns.get((name, kind), len(history)) for kind in kind_list]
+            for name in names.dictionary.to_pylist()
+        ]
+    )
+    return lookup[names.indices.to_numpy(), kinds.indices.to_numpy()]
+
+
+def _to_arrow(values: Array) -> pa.Array:
+    if values.ndim == 1:
+        return pa.array(values, pa.string() if values.dtype == object else None)
+    offsets = np.arange(len(values) + 1, dtype=np.int32) * values.shape[1]
+    return pa.ListArray.from_arrays(offsets, values.ravel())
+
+
+def _to_numpy(column: pa.ChunkedArray) -> Array:
+    array = column.combine_chunks()
+    return (array.flatten() if pa.types.is_list(array.type) else array).to_numpy()

@@ -1,0 +1,166 @@
+"""`load`: a run directory as one History, file by file."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from ..history import History, Steps, check_mode, in_steps, whole_number
+from ..merging import ReplicaFilter, absorb, entries, room_for
+from ..notices import first_line, warn
+from ..sites import Names, Site, chosen_sites, suggestion
+from ..summary import blank
+from . import parquet
+
+_AUTO_BYTES = 1 << 30
+
+Progress = Callable[[list[Path]], Iterable[Path]]
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    rank: int | None = None,
+    mode: str | None = None,
+    name: Names = "*",
+    kind: Names | None = None,
+    steps: Steps = None,
+    window: int | Literal["auto"] = 1,
+    progress: Progress = iter,
+) -> History:
+    """Reads a run, finished or not. It holds only the result and one file in memory.
+
+    Args:
+        rank: One rank's own records. By default all ranks are merged.
+        mode: "train" or "eval". By default train, unless only eval has records.
+        name: A site's name, a glob, or a list of those.
+        kind: A kind, or a list of kinds.
+        steps: A range, a slice or (start, stop).
+        window: How many steps merge into one entry; "auto" for as few as fit in 1 GiB.
+        progress: Wraps the list of files as they are read, as `tqdm` does.
+
+    >>> run = getfixture("run_directory")
+    >>> load(run, kind="gradient", steps=(2, 6), window=2).steps
+    array([2, 4])
+    """
+    check_mode(mode)
+    outlines = _outlines(Path(path), rank)
+    mode = mode or ("train" if any(o.mode == "train" for o in outlines.values()) else "eval")
+    first = next(iter(outlines.values()))
+    everything = dict.fromkeys(site for outline in outlines.values() for site in outline._watched)
+    wanted = set(chosen_sites(everything, name, kind))
+    if not wanted:
+        hint = suggestion(str(name), (site.name for site in everything))
+        raise ValueError(
+            f"no site in {path} has the name {name!r} and the kind {kind or 'any'}; {hint}"
+        )
+
+    outlines = {file: _narrowed(o, wanted, steps) for file, o in outlines.items() if o.mode == mode}
+    nothing = dataclasses.replace(
+        _narrowed(first, set(), (0, 0)),
+        mode=mode,
+        _watched=tuple(filter(wanted.__contains__, everything)),
+    )
+    parts = [nothing, *outlines.values()]
+    merged = room_for(parts, _fitting_window(parts, window))
+
+    # In the order of steps, so that what is remembered about replicas can be forgotten again.
+    files = sorted(
+        (f for f, o in outlines.items() if o and len(o.steps)), key=lambda f: outlines[f].steps[0]
+    )
+    replicas = ReplicaFilter()
+    for file in progress(files):
+        try:
+            part = parquet.read(file)
+        except parquet.DAMAGE as error:
+            _report_damage(file, error)
+            continue
+        planned = outlines[file]  # a live run's newest file may have grown since
+        part = part._take(
+            np.isin(part.steps, planned.steps), np.array([site in planned for site in part])
+        )
+        replicas.forget_before(int(planned.steps[0]))
+        replicas.erase_replicas(part)
+        absorb(merged, part)
+    return merged._pruned()
+
+
+def _outlines(folder: Path, rank: int | None) -> dict[Path, History]:
+    if not folder.exists():
+        raise FileNotFoundError(f"{folder} does not exist; expected the path given to watch()")
+    if not folder.is_dir():
+        raise NotADirectoryError(f"{folder} is a file; expected the directory given to watch()")
+    files = parquet.run_files(folder)
+    if not files:
+        raise FileNotFoundError(
+            f"{folder} holds no layerscope run; a new run's first file appears within half a "
+            "minute of its first step, or at monitor.flush()"
+        )
+    ranks = sorted({found for found, _, _ in files})
+    if rank is not None and rank not in ranks:
+        raise ValueError(
+            f"{folder} has no rank {rank!r}; its ranks go from {ranks[0]} to {ranks[-1]}"
+        )
+    outlines: dict[Path, History] = {}
+    shared: dict[object, History] = {}  # thousands of files list the same sites: keep one copy
+    for _, _, file in (entry for entry in files if rank in (None, entry[0])):
+        try:
+            outline = parquet.read_outline(file)
+        except parquet.DAMAGE as error:
+            _report_damage(file, error)
+            continue
+        like = shared.setdefault((outline._sites, outline._watched), outline)
+        outlines[file] = dataclasses.replace(
+            outline,
+            _sites=like._sites,
+            _watched=like._watched,
+            module_types=like.module_types,
+            _replica_groups={},
+        )
+    if not outlines:
+        raise ValueError(f"every file of the run in {folder} is damaged")
+    return outlines
+
+
+def _narrowed(outline: History, sites: set[Site], steps: Steps) -> History:
+    kept = in_steps(outline.steps, steps)
+    if not sites.issuperset(outline._sites):
+        outline = dataclasses.replace(
+            outline, _sites=tuple(filter(sites.__contains__, outline._sites))
+        )
+    return dataclasses.replace(
+        outline, steps=outline.steps[kept], last_steps=outline.last_steps[kept], _watched=()
+    )
+
+
+def _fitting_window(parts: list[History], window: int | str) -> int:
+    row = blank((), parts[0]._table.bins, parts[0]._table.bins_range)
+    entry_bytes = sum(values.nbytes for values in row._fields.values()) * len(
+        {site for part in parts for site in part}
+    )
+
+    def size(width: int) -> int:
+        return entry_bytes * len(entries(parts, width)[0])
+
+    fitting = next(
+        w for w in (2**k for k in itertools.count()) if size(w) <= max(_AUTO_BYTES, entry_bytes)
+    )
+    if window == "auto":
+        return fitting
+    window = whole_number("window", window)
+    if size(window) > 0.75 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+        raise MemoryError(
+            f"this run would take {size(window) / 2**30:.0f} GiB of memory; choose sites or steps, "
+            f"or pass window={fitting}"
+        )
+    return window
+
+
+def _report_damage(file: Path, error: Exception) -> None:
+    warn(f"leaving out {file}, which is damaged: {first_line(error)}")

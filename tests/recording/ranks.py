@@ -1,0 +1,132 @@
+"""Run by test_distributed.py under torchrun. Each rank compares with its own single-process run."""
+
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import layerscope
+from layerscope.sites import KINDS
+from tests.recording.plain_hooks import exact_inputs, make_exact
+from tests.reference import assert_same_history, assert_summarizes
+
+dist.init_process_group("gloo")
+RANK, WORLD = dist.get_rank(), dist.get_world_size()
+FOLDER = Path(sys.argv[1])
+
+
+def build():
+    """Widths of 7 and 1 give uneven and empty shards."""
+    torch.manual_seed(0)
+    layers = [nn.Linear(5, 7), nn.Linear(7, 16), nn.ReLU(), nn.Linear(16, 7), nn.Linear(7, 1)]
+    return make_exact(nn.Sequential(*layers))
+
+
+def train(model, replicas=1, replica=0, call=None, **options):
+    """The data-parallel mean of the gradients is undone, which is exact for a power of two."""
+    optimizer = torch.optim.SGD(model.parameters(), 2**-4, foreach=False)
+    monitor = layerscope.watch(model, kinds=KINDS, optimizer=optimizer, **options)
+    torch.manual_seed(1)
+    for step in range(2):
+        x = exact_inputs(9, 5).tensor_split(replicas)[replica]
+        (call or model)(x).square().sum().backward()
+        for parameter in model.parameters():
+            parameter.grad.mul_(replicas if step == 0 else 0)
+        optimizer.param_groups[0]["lr"] = 0 if step == 0 else 1
+        optimizer.step()
+        optimizer.zero_grad()
+        monitor.step()
+    monitor.close()
+    return monitor
+
+
+def check(name, model, replicas, replica, call=None):
+    print(name, flush=True)
+    monitor = train(model, replicas, replica, call, path=FOLDER / name)
+    if RANK == 1:  # on one rank alone
+        assert_same_history(layerscope.load(FOLDER / name, rank=1), monitor.history())
+    assert_same_history(monitor.gather(), WANT)
+    assert_same_history(layerscope.load(FOLDER / name), WANT)
+
+
+def tensor_parallel(mesh, **options):
+    return parallelize_module(
+        build(), mesh, {"1": ColwiseParallel(**options), "3": RowwiseParallel()}
+    )
+
+
+def count_collectives(work):
+    group = dist.group.WORLD
+    before = group._get_sequence_number_for_group()
+    work()
+    return group._get_sequence_number_for_group() - before
+
+
+def different_layers():
+    names = ["0", "1"] if RANK == 0 else ["2", "3", "4"]
+    model = build()
+    history = train(model, modules=names).gather()
+    assert_same_history(history, WANT)
+    assert list(history.select(kind=["activation", "gradient"])) == list(
+        WANT.select(kind=["activation", "gradient"])
+    )
+
+
+def placements(mesh):
+    torch.manual_seed(2)
+    x, monitor = exact_inputs(5, 3), layerscope.watch(nn.ReLU())
+    tensors = {
+        "shard": distribute_tensor(x, mesh, [Shard(0)]),
+        "replicate": distribute_tensor(x, mesh, [Replicate()]),
+        "partial": DTensor.from_local(x / WORLD, mesh, [Partial()]),
+    }
+    for name, tensor in tensors.items():
+        assert count_collectives(lambda: monitor.record(name, tensor)) == (name == "partial")  # noqa: B023
+        torch.compile(lambda n, t: monitor.record(n, t * 1), backend="aot_eager", fullgraph=True)(
+            name, tensor
+        )
+    history = monitor.gather()
+    for name in tensors:
+        assert_summarizes(history[name, "activation"][0], [x, x], note=name)
+
+
+def no_added_collectives(mesh):
+    def step(watched):
+        model = fully_shard(build(), mesh=mesh)
+        monitor = layerscope.watch(model, kinds=KINDS) if watched else None
+        model(torch.ones(2, 5)).sum().backward()
+        torch.optim.SGD(model.parameters(), 0.1).step()
+        if monitor:
+            monitor.step()
+            monitor.history()
+            monitor.close()
+
+    assert count_collectives(lambda: step(True)) == count_collectives(lambda: step(False)) > 0
+
+
+WANT = train(build()).history()
+if WORLD == 2:
+    mesh = init_device_mesh("cpu", (2,))
+    check("ddp", nn.parallel.DistributedDataParallel(build()), 2, RANK)
+    check("fsdp", fully_shard(build(), mesh=mesh), 2, RANK)
+    check("tensor", tensor_parallel(mesh), 1, 0)
+    check("dtensor", tensor_parallel(mesh, use_local_output=False), 1, 0)
+    split = tensor_parallel(mesh, use_local_output=False)
+    check("compiled", split, 1, 0, torch.compile(split, backend="aot_eager", fullgraph=True))
+    different_layers()
+    placements(mesh)
+    no_added_collectives(mesh)
+else:
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
+    check("2-D", fully_shard(tensor_parallel(mesh["tensor"]), mesh=mesh["data"]), 2, RANK // 2)
+    check("hybrid", fully_shard(build(), mesh=mesh), 4, RANK)
+    pair = train(build(), modules="2").gather(mesh["data"].get_group())
+    assert pair["2", "activation"].count.tolist() == [2 * 9 * 16] * 2
+dist.barrier()
+dist.destroy_process_group()

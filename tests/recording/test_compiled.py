@@ -1,0 +1,226 @@
+"""Compiled and checkpointed runs record what the plain eager run does."""
+
+import copy
+import functools
+
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+import layerscope
+from tests.recording.plain_hooks import Wired, exact_inputs, make_exact
+from tests.reference import assert_same_history
+
+non_reentrant = functools.partial(checkpoint, use_reentrant=False)
+reentrant = functools.partial(checkpoint, use_reentrant=True)
+selective = functools.partial(
+    non_reentrant,
+    context_fn=functools.partial(
+        create_selective_checkpoint_contexts, [torch.ops.aten.clamp.default]
+    ),
+)
+CHECKPOINTS = {
+    "non-reentrant": non_reentrant,
+    "reentrant": reentrant,
+    "selective": selective,
+    "nested": lambda block, x: non_reentrant(lambda y: reentrant(block, y), x),
+}
+KINDS = ("input", "activation", "gradient")
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.relu, self.b, self.drop = (
+            nn.Linear(4, 8),
+            nn.ReLU(True),
+            nn.Linear(8, 4),
+            nn.Dropout(0.0),
+        )
+
+    def forward(self, x):
+        y = self.drop(self.b(self.relu(self.a(x))))
+        y += x
+        return y.clamp(-3, 3)
+
+
+class Net(nn.Module):
+    def __init__(self, depth=2, around=None):
+        super().__init__()
+        torch.manual_seed(0)
+        self.blocks, self.around = make_exact(nn.ModuleList(Block() for _ in range(depth))), around
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = self.around(block, x) if self.around else block(x)
+        return x
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+    torch._dynamo.config.skip_nnmodule_hook_guards = True
+
+
+def train(model, monitor, steps=4, after_step=lambda: None):
+    torch.manual_seed(1)
+    for step in range(steps):
+        for loss in [
+            model(exact_inputs(3, 5 + step, 4).requires_grad_()).square().sum() for _ in range(2)
+        ]:
+            loss.backward()
+        monitor.step()
+        after_step()
+    return monitor.history()
+
+
+def eager(depth=2, modules=None, **options):
+    model = Net(depth)
+    return train(model, layerscope.watch(model, modules, kinds=KINDS, **options))
+
+
+@pytest.mark.parametrize("around", CHECKPOINTS)
+def test_checkpointing_counts_each_value_once(around):
+    model = Net(around=CHECKPOINTS[around])
+    assert_same_history(train(model, layerscope.watch(model, kinds=KINDS)), eager())
+
+
+@pytest.mark.parametrize("around", [None, "non-reentrant", "reentrant", "selective"])
+def test_whole_model_with_inductor(around):
+    model, counter, frames = (
+        Net(around=CHECKPOINTS.get(around)),
+        CompileCounterWithBackend("inductor"),
+        [],
+    )
+    model = torch.compile(model, backend=counter, fullgraph=True, dynamic=True)
+    monitor = layerscope.watch(model, kinds=KINDS, every=2)
+    history = train(model, monitor, after_step=lambda: frames.append(counter.frame_count))
+    assert_same_history(history, eager(every=2))
+    assert list(history) == list(eager())
+    assert frames == [1] * 4
+
+
+@pytest.mark.parametrize("around", [None, "non-reentrant"])
+def test_24_identical_blocks_compile_once(around):
+    model, counter = Net(24, CHECKPOINTS.get(around)), CompileCounterWithBackend("inductor")
+    for block in model.blocks:
+        block.compile(backend=counter, fullgraph=True, dynamic=True)
+    history = train(model, layerscope.watch(model, "blocks.*", kinds=KINDS, every=3))
+    assert_same_history(history, eager(24, "blocks.*", every=3))
+    assert counter.frame_count == 1
+
+
+def test_wrappers_leave_names_alone():
+    model = Net()
+    for index, block in enumerate(model.blocks):
+        model.blocks[index] = torch.compile(
+            checkpoint_wrapper(block), backend="aot_eager", fullgraph=True
+        )
+    assert_same_history(train(model, layerscope.watch(model, kinds=KINDS)), eager())
+
+
+@pytest.mark.parametrize("modules", [None, "blocks.1.a"])
+def test_watching_and_closing_after_compiled_runs(modules):
+    model = Net()
+    for block in model.blocks:
+        block.compile(backend="aot_eager", fullgraph=True, dynamic=True)
+    for _ in range(2):
+        model(exact_inputs(3, 9, 4).requires_grad_()).sum().backward()
+        with layerscope.watch(model, modules, kinds=KINDS) as monitor:
+            train(model, monitor)
+        assert_same_history(train(model, monitor), eager(modules=modules))
+
+
+def test_eval_mode_and_an_unused_output():
+    def run(compile):
+        torch.manual_seed(0)
+        model = make_exact(
+            Wired(
+                lambda m, x: (m.a(x), m.c(m.b(x))),
+                a=nn.Linear(4, 4),
+                b=nn.Linear(4, 4),
+                c=nn.Linear(4, 4),
+            )
+        )
+        monitor, call = layerscope.watch(model), compile(model)
+        call(exact_inputs(9, 4))[0].square().sum().backward()
+        with torch.no_grad():
+            call.eval()(exact_inputs(2, 4))
+        return monitor
+
+    plain, compiled = (
+        run(lambda m: m),
+        run(functools.partial(torch.compile, backend="aot_eager", fullgraph=True)),
+    )
+    for mode in ("train", "eval"):
+        assert_same_history(compiled.history(mode), plain.history(mode))
+    assert compiled.history().silent == [("b", "gradient"), ("c", "gradient")]
+
+
+def test_tuple_outputs_pass_through_and_recorded_tensors():
+    def wiring(m, x):
+        y, weights = m.attend(m.same(x))
+        m.monitor.record("logits", y @ y.T)
+        return y.sum() + weights["w"].square().sum()
+
+    def run(compile):
+        torch.manual_seed(0)
+        attend = Wired(lambda m, x: (x * 2, {"w": x.abs()}))
+        model = Wired(wiring, same=nn.Identity(), attend=attend)
+        model.monitor = layerscope.watch(model)
+        x = exact_inputs(6, 4).requires_grad_()
+        compile(model)(x * 1).backward()
+        copy.deepcopy(model)(x)
+        return model.monitor.history()
+
+    want = run(lambda m: m)
+    assert want["logits", "activation"].count.tolist() == [36]
+    assert ("attend[1]['w']", "gradient") in want
+    assert_same_history(run(functools.partial(torch.compile, fullgraph=True)), want)
+
+
+def test_a_compiled_training_step_with_graph_breaks():
+    def run(compile):
+        model = Net()
+        optimizer = torch.optim.SGD(model.parameters(), 0.0)
+        monitor = layerscope.watch(
+            model, kinds=["activation", "gradient", "weight_gradient"], optimizer=optimizer
+        )
+
+        @compile
+        def step(x):
+            model(x).square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            monitor.step()
+
+        for _ in range(3):
+            step(exact_inputs(3, 4))
+        return monitor.history()
+
+    assert_same_history(run(torch.compile(backend="aot_eager")), run(lambda f: f))
+
+
+def test_an_exported_program_holds_nothing_of_layerscope():
+    model = Net()
+    with layerscope.watch(model):
+        assert "layerscope" not in torch.export.export(model, (torch.ones(2, 4),)).graph_module.code
+
+
+def test_handles_are_static_inputs_as_cuda_graphs_need():
+    from torch._dynamo.backends.common import aot_autograd
+
+    static = []
+
+    def compiler(graph, inputs):
+        indices = torch._guards.TracingContext.get().fw_metadata.static_input_indices
+        static.extend(i in indices for i, x in enumerate(inputs) if x.dtype == torch.uint8)
+        return graph
+
+    model = Net(1)
+    with layerscope.watch(model), torch.no_grad():
+        torch.compile(model, backend=aot_autograd(fw_compiler=compiler))(torch.ones(2, 4))
+    assert static == [True] * 4

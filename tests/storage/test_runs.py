@@ -1,0 +1,252 @@
+import json
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import duckdb
+import numpy as np
+import pandas as pd
+import pyarrow.parquet as pq
+import pytest
+import torch
+from torch import nn
+
+import layerscope
+from layerscope.recording import scribe
+from layerscope.storage import parquet
+from tests.reference import assert_same_history, assert_summarizes
+
+ODD_NAME = "a/é'\"<b>"
+
+
+def model_and_monitor(path, **options):
+    model = nn.ModuleDict({"x": nn.Identity(), ODD_NAME: nn.Tanh(), "unused": nn.ReLU()})
+    return model, layerscope.watch(model, kinds="activation", path=path, **options)
+
+
+def data(step):
+    return torch.tensor([step, step + 0.5, 0, -1e-9, torch.nan if step == 3 else 1])
+
+
+def run(model, monitor, steps):
+    for step in steps:
+        model["x"](data(step))
+        if step % 2:
+            model[ODD_NAME](data(step))
+        monitor.step()
+
+
+def written(path, flushes=(3, 6, 9)):
+    model, monitor = model_and_monitor(path)
+    with monitor:
+        for start, stop in zip((0, *flushes), flushes, strict=False):
+            run(model, monitor, range(start, stop))
+            monitor.flush()
+        model.eval()["x"](data(100))
+    return monitor
+
+
+def test_what_is_loaded_is_what_was_recorded(tmp_path):
+    monitor = written(tmp_path)
+    for mode in (None, "eval"):
+        loaded, kept = layerscope.load(tmp_path, mode=mode), monitor.history(mode)
+        assert loaded == kept
+        assert (list(loaded), loaded.silent, loaded.module_types) == (
+            list(kept),
+            kept.silent,
+            kept.module_types,
+        )
+        np.testing.assert_array_equal(loaded.steps, kept.steps)
+
+
+def test_the_fixture_of_format_version_1():
+    history = layerscope.load(Path(__file__).parents[1] / "fixtures/run-v1")
+    assert history.steps.tolist() == list(range(9))
+    assert history.silent == [("unused", "activation")]
+    for step in range(9):
+        assert_summarizes(history["x", "activation"][step], data(step))
+    assert history[ODD_NAME, "activation"].count.tolist() == [0, 5] * 4 + [0]
+
+
+def test_pandas_and_duckdb_read_the_files_as_they_are(tmp_path):
+    monitor = written(tmp_path)
+    table = pd.read_parquet(tmp_path).query("mode == 'train'").drop(columns="rank")
+    order = ["name", "step"]
+    pd.testing.assert_frame_equal(
+        table.sort_values(order, ignore_index=True),
+        monitor.history().to_pandas().sort_values(order, ignore_index=True),
+        check_dtype=False,
+    )
+    query = "select max(mean), sum(nans), sum(list_sum(hist)) "
+    query += f"from '{tmp_path}/*.parquet' where name = 'x'"
+    assert duckdb.sql(query).fetchall() == [(pytest.approx(201.5 / 5), 1, 49)]
+
+
+def test_selecting_and_windows(tmp_path):
+    whole = written(tmp_path).history()
+    assert_same_history(
+        layerscope.load(tmp_path, name="x", steps=range(2, 7)), whole.select("x", steps=(2, 7))
+    )
+    assert_same_history(layerscope.load(tmp_path, window=4), whole.coarsen(4))
+    assert layerscope.load(tmp_path, window="auto") == whole
+    assert not layerscope.load(tmp_path, steps=(50, None))
+    for options, message in [
+        ({"name": "y"}, "no site"),
+        ({"rank": 2}, "no rank 2"),
+        ({"window": 0}, "window"),
+        ({"steps": 3}, "steps must"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            layerscope.load(tmp_path, **options)
+    with pytest.raises(FileNotFoundError, match="does not exist"):
+        layerscope.load(tmp_path / "nowhere")
+
+
+def test_every_step_reaches_the_disk_past_the_memory_budget(tmp_path):
+    model, monitor = model_and_monitor(tmp_path, history_bytes=50_000, buffer_bytes=20_000)
+    with monitor:
+        run(model, monitor, range(600))
+    assert len(monitor.history().steps) < 50
+    assert layerscope.load(tmp_path).steps.tolist() == list(range(600))
+
+
+@pytest.mark.parametrize("damage", ["cut", "empty", "flipped"])
+def test_a_damaged_file_is_named_and_the_rest_loads(tmp_path, damage):
+    written(tmp_path)
+    file = sorted(tmp_path.iterdir())[1]
+    content = bytearray(file.read_bytes())
+    column = pq.read_metadata(file).row_group(0).column(8)
+    content[column.data_page_offset + column.total_compressed_size - 3] ^= 1
+    file.write_bytes({"cut": content[:500], "empty": b"", "flipped": content}[damage])
+    with pytest.warns(RuntimeWarning, match=file.name):
+        assert layerscope.load(tmp_path).steps.tolist() == [0, 1, 2, 6, 7, 8]
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    written(tmp_path)
+    file = next(tmp_path.iterdir())
+    pq.write_table(
+        pq.read_table(file).replace_schema_metadata({"layerscope": json.dumps({"version": 2})}),
+        file,
+    )
+    with pytest.raises(ValueError, match=r"format version 2.*upgrade"):
+        layerscope.load(tmp_path)
+
+
+def test_a_restarted_job_continues_from_its_checkpoint(tmp_path):
+    model, monitor = model_and_monitor(tmp_path)
+    with monitor:
+        run(model, monitor, range(4))
+        state = json.loads(json.dumps(monitor.state_dict()))
+        run(model, monitor, [77, 78, 79])  # after the checkpoint, and so to be done again
+    model, monitor = model_and_monitor(tmp_path)
+    with monitor:
+        monitor.load_state_dict(state)
+        run(model, monitor, [4, 5, 66])
+        monitor.load_state_dict({"step": 6})  # a rollback within one process, and one file
+        run(model, monitor, [6, 7, 8])
+    assert monitor.history().steps.tolist() == [4, 5, 6, 7, 8]
+    assert layerscope.load(tmp_path) == written(tmp_path.parent / "unbroken").history()
+    assert len(pd.read_parquet(tmp_path).query("name == 'x'")) == 9
+    set_aside = pd.concat(map(pd.read_parquet, (tmp_path / "_superseded").iterdir()))
+    assert sorted(set_aside.query("name == 'x'")["max"]) == [66.5, 77.5, 78.5, 79.5]
+
+
+def test_an_existing_run_is_never_overwritten(tmp_path):
+    written(tmp_path)
+    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    model, monitor = model_and_monitor(tmp_path)
+    with pytest.raises(FileExistsError, match="load_state_dict"), monitor:
+        run(model, monitor, range(2))
+    with (
+        model_and_monitor(tmp_path, bins=7)[1] as other,
+        pytest.raises(ValueError, match="different edges"),
+    ):
+        other.load_state_dict({"step": 2})
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
+
+
+def test_a_vanished_disk_warns_and_catches_up(tmp_path):
+    model, monitor = model_and_monitor(tmp_path / "run")
+    with monitor:
+        run(model, monitor, range(2))
+        shutil.rmtree(tmp_path / "run")
+        with pytest.warns(RuntimeWarning, match="cannot write"):
+            monitor.flush()
+        run(model, monitor, range(2, 5))
+        (tmp_path / "run").mkdir()
+    assert layerscope.load(tmp_path / "run") == monitor.history()
+
+
+def test_a_hung_disk_does_not_stop_the_training(tmp_path, monkeypatch):
+    released, write = threading.Event(), parquet.write
+    monkeypatch.setattr(scribe, "_PATIENCE", 0.05)
+    monkeypatch.setattr(parquet, "write", lambda *a: (released.wait(), write(*a)))
+    model, monitor = model_and_monitor(tmp_path, history_bytes=50_000, buffer_bytes=5_000)
+    with monitor:
+        with pytest.warns(RuntimeWarning, match="does not answer"):
+            run(model, monitor, range(400))
+        released.set()
+    assert_summarizes(
+        layerscope.load(tmp_path)["x", "activation"].total(), [data(s) for s in range(400)]
+    )
+
+
+JOB = """
+import resource, signal, sys, time, torch, layerscope
+from layerscope.recording import scribe
+scribe.PERIOD = 0.02
+model = torch.nn.Identity()
+monitor = layerscope.watch(model, path=sys.argv[1])
+def train(steps):
+    for step in range(steps):
+        model(torch.full((4,), float(step)))
+        monitor.step()
+"""
+
+
+def job(path, code, **options):
+    return subprocess.Popen([sys.executable, "-c", JOB + code, path], text=True, **options)
+
+
+def wait_for_step(path, step):
+    deadline = time.monotonic() + 120
+    while not (list(path.glob("*.parquet")) and layerscope.load(path).steps[-1] >= step):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+@pytest.mark.parametrize(
+    ("code", "step"),
+    [("train(10**7)", 3000), ("train(5); time.sleep(600)", 4)],
+    ids=["busy", "hung"],
+)
+def test_reading_a_live_run_and_killing_it(tmp_path, code, step):
+    with job(tmp_path, code) as process:
+        try:
+            wait_for_step(tmp_path, step)
+        finally:
+            process.send_signal(signal.SIGKILL)
+    means = layerscope.load(tmp_path)["", "activation"].mean
+    assert means.tolist() == list(range(len(means)))
+    assert len(means) > step
+
+
+def test_a_job_that_never_closes_still_writes_at_exit(tmp_path):
+    assert job(tmp_path, "scribe.PERIOD = 600; train(300)").wait() == 0
+    assert len(layerscope.load(tmp_path).steps) == 300
+
+
+def test_a_full_disk(tmp_path):
+    code = "resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100));"
+    code += "train(50); monitor.flush(); train(5); print('done')"
+    output, errors = job(
+        tmp_path, code, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+    ).communicate()
+    assert output == "done\n"
+    assert "cannot write" in errors
+    assert list(tmp_path.iterdir()) == []
