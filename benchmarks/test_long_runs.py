@@ -26,23 +26,21 @@ def resident_mib():
 
 
 def record(sites, steps, **options):
-    """Seconds inside each step(), resident MiB every 1,000 steps, and the closed monitor."""
+    """Resident MiB every 1,000 steps, and the closed monitor."""
     monitor, pool = layerscope.watch(nn.Identity(), **options), torch.randn(997, 2048).unbind()
-    names, seconds, memory = [f"blocks.{site}.mlp.act" for site in range(sites)], [], []
+    names, memory = [f"blocks.{site}.mlp.act" for site in range(sites)], []
     with monitor:
         for step in range(steps):
             for index, name in enumerate(names):
                 monitor.record(name, pool[(step * 31 + index) % len(pool)])
-            began = time.perf_counter()
             monitor.step()
-            seconds.append(time.perf_counter() - began)
             if step % 1000 == 999:
                 memory.append(resident_mib())
-    return seconds, memory, monitor
+    return memory, monitor
 
 
 def memory_over_a_long_run(path):
-    return record(20, 100_000, path=path, history_bytes=64 << 20)[1]
+    return record(20, 100_000, path=path, history_bytes=64 << 20)[0]
 
 
 @pytest.mark.parametrize("to_disk", [False, True])
@@ -55,7 +53,20 @@ def test_memory_stays_flat(benchmark, report, tmp_path, to_disk):
 
 @pytest.mark.parametrize("to_disk", [False, True])
 def test_a_step_with_1000_sites(benchmark, report, tmp_path, to_disk):
-    seconds, *_ = benchmark.pedantic(record, [1000, 1500], {"path": tmp_path if to_disk else None})
+    model = nn.Sequential(
+        *(layer for _ in range(250) for layer in (nn.Linear(64, 64), nn.LayerNorm(64)))
+    )
+    seconds = []
+
+    def train():
+        with layerscope.watch(model, path=tmp_path if to_disk else None) as monitor:
+            for _ in range(800):  # past the default budget of memory
+                model(torch.randn(8, 64)).square().mean().backward()
+                began = time.perf_counter()
+                monitor.step()
+                seconds.append(time.perf_counter() - began)
+
+    benchmark.pedantic(train)
     report(
         f"step() with 1,000 sites{' and a path' * to_disk}: mean",
         np.mean(seconds) * 1e3,
@@ -94,7 +105,7 @@ def test_bytes_on_disk(benchmark, report, tmp_path):
 def test_ten_times_the_sites_or_steps(benchmark, report, tmp_path):
     def seconds(sites, steps, attempt):
         began, path = time.perf_counter(), tmp_path / f"{sites}-{steps}-{attempt}"
-        record(sites, steps, path=path)[2].history()
+        record(sites, steps, path=path)[1].history()
         layerscope.load(path)
         return time.perf_counter() - began
 
@@ -124,7 +135,7 @@ def merge_ranks(path):
 
 
 def test_merging_1024_ranks(benchmark, report, tmp_path):
-    history = record(200, 20)[2].history()
+    history = record(200, 20)[1].history()
     for rank in range(1024):
         parquet.write(tmp_path / parquet.file_name(rank, 0, "simulated"), history, rank)
     seconds, memory = benchmark.pedantic(apart, [merge_ranks, tmp_path])

@@ -139,6 +139,12 @@ PYBIND11_MODULE(_native, module) {
     return float64 ? Range<double>(lo, hi, bins).usable() : Range<float>(lo, hi, bins).usable();
   });
 
+  // It keeps the GIL: no thread adds to a row in between, and none makes this one wait to resume.
+  module.def("move_rows", [](uintptr_t target, uintptr_t source, size_t bytes) {
+    memcpy(reinterpret_cast<void*>(target), reinterpret_cast<void*>(source), bytes);
+    memset(reinterpret_cast<void*>(source), 0, bytes);
+  });
+
   py::class_<Target> target(module, "Target");
   target.def(py::init<uintptr_t, int, double, double, uintptr_t, uintptr_t>());
   target.def("point_at", &Target::point_at);

@@ -13,6 +13,15 @@ if TYPE_CHECKING:
     from .analysis.plots import plot_overview as plot_overview
     from .analysis.plots import plot_stats as plot_stats
     from .history import History as History
+    from .inspection.calls import Call as Call
+    from .inspection.calls import Capture as Capture
+    from .inspection.calls import load_capture as load_capture
+    from .inspection.capturing import capture as capture
+    from .inspection.differences import Difference as Difference
+    from .inspection.events import attach_hook as attach_hook
+    from .inspection.graph import Graph as Graph
+    from .inspection.tracing import trace as trace
+    from .inspection.values import Placeholder as Placeholder
     from .integrations.cmn_ai.callbacks import ActivationStats as ActivationStats
     from .integrations.cmn_ai.callbacks import HooksCallback as HooksCallback
     from .integrations.cmn_ai.hooks import Hook as Hook
@@ -38,6 +47,13 @@ _NAMES = {
     "integrations.cmn_ai.callbacks": ["ActivationStats", "HooksCallback"],
     "integrations.cmn_ai.hooks": ["Hook", "Hooks"],
     "integrations.cmn_ai.stats": ["compute_stats", "get_hist", "get_min"],
+    "inspection.events": ["attach_hook"],
+    "inspection.capturing": ["capture"],
+    "inspection.calls": ["Call", "Capture", "load_capture"],
+    "inspection.differences": ["Difference"],
+    "inspection.values": ["Placeholder"],
+    "inspection.graph": ["Graph"],
+    "inspection.tracing": ["trace"],
     "analysis.plots": ["plot_dead", "plot_hist", "plot_overview", "plot_stats"],
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names}

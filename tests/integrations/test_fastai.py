@@ -77,8 +77,8 @@ def test_near_zero_at_its_very_edge():
         )
 
 
-def test_a_learner_can_be_exported(tmp_path):
+def test_a_learner_can_be_saved(tmp_path):
     learn = fitted(ActivationStats(with_hist=True), tmp_path)
-    learn.export("learner.pkl")
+    torch.save(learn, tmp_path / "learner.pkl")
     saved = torch.load(tmp_path / "learner.pkl", weights_only=False, pickle_module=pickle)
     assert torch.equal(saved.activation_stats.hist(0), learn.activation_stats.hist(0))

@@ -42,3 +42,14 @@ def holds_values(rows: Array) -> Array:
     """Which rows are not empty."""
     words = [OFFSETS[name] for name in ("finite", "nans", "pos_infs", "neg_infs")]
     return np.asarray(rows[..., words].any(axis=-1))
+
+
+def move_rows(buffer: torch.Tensor, step: int, start: int, live: torch.Tensor, count: int) -> None:
+    """Copies the first `count` live rows to buffer[step, start:], and empties them."""
+    if live.is_cpu:
+        row_bytes = 8 * live.shape[1]
+        target = buffer.data_ptr() + (step * buffer.shape[1] + start) * row_bytes
+        _native.move_rows(target, live.data_ptr(), count * row_bytes)
+    else:
+        buffer[step, start : start + count].copy_(live[:count])
+        live[:count].zero_()

@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import is_fake
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
+from torch.utils._pytree import tree_map_only
 
 # The child under which torch.compile, checkpoint_wrapper and FSDP1 keep what they wrap.
 WRAPPER_ATTRIBUTES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
@@ -159,3 +161,22 @@ def in_backward_of_several_outputs() -> bool:
     """Whether a compiled graph's backward is running in which some output may have been unused."""
     function = getattr(torch._C._current_autograd_node(), "_forward_cls", None)
     return len(getattr(getattr(function, "metadata", None), "traced_tangents", ())) > 1
+
+
+def in_custom_function() -> bool:
+    """Whether an autograd.Function's forward is running, as a reentrant checkpoint's first pass."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def written_arguments(operator: Any, args: Any, kwargs: Any) -> list[tuple[Any, bool]]:
+    """What a dispatched operator changes, each with whether it is an `out=` argument."""
+    return [
+        (args[index] if index < len(args) else kwargs.get(argument.name), argument.is_out)
+        for index, argument in enumerate(operator._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+
+
+def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    """Objects that torch cannot look into are passed on as they are."""
+    return tree_map_only(torch.Tensor, change, value)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -27,28 +28,35 @@ SKIPPED = Owner(Site("", "skipped"), "train")
 
 
 class Batch:
-    def __init__(self, buffer: torch.Tensor, owners: tuple[Owner, ...], binning: Binning) -> None:
+    def __init__(
+        self,
+        buffer: torch.Tensor,
+        owners: tuple[Owner, ...],
+        binning: Binning,
+        recycle: Callable[[torch.Tensor], None],
+    ) -> None:
         self.owners = owners
-        self._buffer = buffer  # steps, rows, words
+        self.buffer = buffer  # steps, rows, words
         self._binning = binning
+        self._recycle = recycle
         self._steps: list[int] = []
         self._arrival: torch.Event | None = None
 
     @property
     def is_full(self) -> bool:
-        return len(self._steps) == len(self._buffer)
+        return len(self._steps) == len(self.buffer)
 
-    def next_step(self, step: int) -> torch.Tensor:
-        """Where the rows of `step` go."""
+    def add_step(self, step: int) -> int:
+        """Where in the buffer the rows of `step` go."""
         self._steps.append(step)
-        return self._buffer[len(self._steps) - 1]
+        return len(self._steps) - 1
 
     def send(self) -> Batch:
         """Starts the copy to the host, on the current stream."""
-        device = self._buffer.device
+        device = self.buffer.device
         asynchronous = dispatch.has_streams(device)
         with unobserved():
-            self._host = self._buffer[: len(self._steps)].to("cpu", non_blocking=asynchronous)
+            self._host = self.buffer[: len(self._steps)].to("cpu", non_blocking=asynchronous)
         if asynchronous:
             self._arrival = torch.accelerator.current_stream(device).record_event()
         return self
@@ -65,7 +73,7 @@ class Batch:
         filled = rows.holds_values(words)
         seen: Counter[Owner] = Counter()
         groups: dict[tuple[str, int], list[int]] = defaultdict(list)
-        moments = rows.moment_dtype(self._buffer.device)
+        moments = rows.moment_dtype(self.buffer.device)
         skipped = np.zeros(len(words), bool)
         for column in np.flatnonzero(filled.any(axis=0)).tolist():
             owner = self.owners[column]
@@ -82,4 +90,5 @@ class Batch:
             sites = tuple(self.owners[column].site for column in columns)
             steps = np.array(self._steps, np.int64)[entries]
             parts.append(History(sites, table, steps, steps, skipped[entries], mode))
+        self._recycle(self.buffer)
         return parts

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+from collections import deque
 from collections.abc import Iterator
 
 import torch
@@ -38,6 +39,7 @@ class Pool:
         self._pages: list[_Page] = []
         self._owners: list[Owner] = []
         self._batch: Batch | None = None
+        self._spare: deque[torch.Tensor] = deque(maxlen=2)
         self._streams: set[torch.Stream] = set()
         self._settled: torch.Event | None = None  # after the last write that was not a kernel's
         self._is_enabled = True
@@ -100,14 +102,17 @@ class Pool:
         if not self._owners:
             return []
         done = self.take() if self._batch and len(self._batch.owners) < len(self._owners) else []
-        with self.between_kernels():
-            if self._batch is None:
-                step_bytes = self._pages[0].rows[0].nbytes * len(self._owners)
-                steps = min(max(self._buffer_bytes // step_bytes, 1), _MAX_BATCH_STEPS)
-                self._batch = self._new_batch(steps)
-            self._copy_live(self._batch, step)
-            for page in self._pages:
-                page.rows[: page.used].zero_()
+        if self._batch is None:
+            step_bytes = 8 * self._pages[0].rows.shape[1] * len(self._owners)
+            self._batch = self._new_batch(
+                min(max(self._buffer_bytes // step_bytes, 1), _MAX_BATCH_STEPS)
+            )
+        slot = self._batch.add_step(step)
+        with contextlib.nullcontext() if self.device.type == "cpu" else self.between_kernels():
+            for index, page in enumerate(self._pages):
+                rows.move_rows(
+                    self._batch.buffer, slot, index * self._page_rows, page.rows, page.used
+                )
         return done + self.take() if self._batch.is_full else done
 
     def take(self) -> list[Batch]:
@@ -123,8 +128,9 @@ class Pool:
         if not self._owners:
             return []
         with self.between_kernels():
-            batch = self._new_batch(1)
-            self._copy_live(batch, step)
+            live = torch.cat([page.rows[: page.used] for page in self._pages])[None]
+        batch = Batch(live, tuple(self._owners), self._binning, lambda buffer: None)
+        batch.add_step(step)
         return [batch.send()]
 
     @contextlib.contextmanager
@@ -156,12 +162,10 @@ class Pool:
             self._settled = stream.record_event()
 
     def _new_batch(self, steps: int) -> Batch:
-        first = self._pages[0].rows
-        buffer = first.new_empty((steps, len(self._owners), first.shape[1]))
-        return Batch(buffer, tuple(self._owners), self._binning)
-
-    def _copy_live(self, batch: Batch, step: int) -> None:
-        target = batch.next_step(step)
-        for index, page in enumerate(self._pages):
-            start = index * self._page_rows
-            target[start : start + page.used].copy_(page.rows[: page.used])
+        """Buffers are used again, since touching fresh host memory costs more than the copy."""
+        shape = (steps, len(self._owners), self._pages[0].rows.shape[1])
+        buffer = self._spare.pop() if self._spare else None
+        if buffer is None or buffer.shape != shape:
+            with unobserved():
+                buffer = self._pages[0].rows.new_empty(shape)
+        return Batch(buffer, tuple(self._owners), self._binning, self._spare.append)

@@ -1,0 +1,1 @@
+"""Looking inside one pass: event hooks, captured calls, and which module feeds which."""

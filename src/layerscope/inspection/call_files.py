@@ -1,0 +1,123 @@
+"""Captured values in safetensors files. docs/formats.md describes them."""
+
+from __future__ import annotations
+
+import functools
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ..storage.files import write_atomically
+from .values import Placeholder, Record, dtype_named, unpack
+
+VERSION = 1
+DAMAGE = (OSError, SafetensorError, KeyError, TypeError, json.JSONDecodeError)
+
+_NAME = re.compile(r"(\d{6,})-[\w-]*\.safetensors")
+
+
+def call_files(folder: Path) -> list[Path]:
+    return sorted(
+        (path for path in folder.iterdir() if _NAME.fullmatch(path.name)),
+        key=lambda path: int(path.name.partition("-")[0]),
+    )
+
+
+def write(
+    folder: Path, number: int, name: str, index: int, fields: dict[str, Any], tensors: list[Tensor]
+) -> Path:
+    """The module's name is in the header. The file's name only hints at it, in safe letters."""
+    path = folder / f"{number:06d}-{re.sub(r'[^A-Za-z0-9]+', '_', name)[-80:]}.safetensors"
+    stored, forms = {}, []
+    for position, x in enumerate(tensors):
+        dense = x.to_dense() if x.layout != torch.strided else x
+        order = sorted(
+            range(dense.ndim), key=dense.stride().__getitem__, reverse=True
+        )  # keeps channels_last
+        dense = dense.permute(order).contiguous()
+        stored[str(position)] = torch.view_as_real(dense) if dense.is_complex() else dense
+        forms.append({"order": order, "dtype": str(x.dtype), "layout": str(x.layout)})
+    header = {"version": VERSION, "name": name, "index": index, "fields": fields, "tensors": forms}
+    metadata = {"layerscope": json.dumps(header)}
+    write_atomically(path, lambda draft: save_file(stored, draft, metadata), durable=False)
+    return path
+
+
+def read_metadata(path: Path) -> dict[str, str]:
+    with safe_open(path, "pt") as file:
+        return file.metadata() or {}
+
+
+def read_header(path: Path) -> dict[str, Any]:
+    header = json.loads(read_metadata(path)["layerscope"])
+    if header["version"] > VERSION:
+        raise ValueError(
+            f"{path} has format version {header['version']}, but this layerscope reads up to "
+            f"{VERSION}; upgrade layerscope"
+        )
+    return header
+
+
+def read_field(path: Path, field: str) -> Any:
+    header = read_header(path)
+    with safe_open(path, "pt") as file:
+
+        @functools.cache
+        def tensor(position: int) -> Tensor:
+            form, x = header["tensors"][position], file.get_tensor(str(position)).clone()
+            x = torch.view_as_complex(x) if dtype_named(form["dtype"]).is_complex else x
+            x = x.permute(sorted(range(x.ndim), key=form["order"].__getitem__))
+            layout = vars(torch)[form["layout"].removeprefix("torch.")]
+            return x.to_sparse(layout=layout) if layout in _SPARSE else x
+
+        return unpack(header["fields"][field], tensor, {})
+
+
+_SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
+_FOREIGN_SCHEMA = "_safestructures_schema_"
+_FOREIGN_SCALARS: dict[str, Callable[[Any], Any]] = {
+    "int": int,
+    "float": float,
+    "complex": complex,
+    "str": str,
+    "bool": bool,
+    "NoneType": lambda _: None,
+    "None": lambda _: None,
+}
+_FOREIGN_SEQUENCES = {"list": list, "tuple": tuple, "set": set}
+
+
+def is_safestructures(metadata: dict[str, str]) -> bool:
+    return _FOREIGN_SCHEMA in metadata
+
+
+def read_safestructures(path: Path) -> Any:
+    """The value in a file of the safestructures package, with every array as a torch tensor."""
+    with safe_open(path, "pt") as file:
+        metadata, keys = file.metadata(), set(file.keys())
+        version = metadata.get(f"{_FOREIGN_SCHEMA}version_", "1")
+        if version.partition(".")[0] != "1":
+            raise ValueError(f"{path} has safestructures schema {version}; layerscope reads 1.x")
+
+        def value_of(node: dict[str, Any]) -> Any:
+            kind, value = node["data_type"].removeprefix("builtins."), node["value"]
+            if kind in _FOREIGN_SCALARS:
+                return _FOREIGN_SCALARS[kind](value)
+            if kind in _FOREIGN_SEQUENCES:
+                return _FOREIGN_SEQUENCES[kind](map(value_of, value))
+            if kind == "dict":
+                return {value_of(node["keys"][key]): value_of(item) for key, item in value.items()}
+            if kind.endswith("SafestructuresDataclass"):
+                return Record({key: value_of(item) for key, item in value.items()})
+            if isinstance(value, str) and value in keys:
+                return file.get_tensor(value).clone()
+            return Placeholder(f"{kind}, written by a safestructures plugin")
+
+        return value_of(json.loads(metadata[_FOREIGN_SCHEMA]))

@@ -1,0 +1,178 @@
+"""Captured calls, in memory or on disk, and `load_capture`."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..notices import first_line, warn
+from ..sites import shown, suggestion
+from . import call_files
+from .differences import Difference, first_difference
+from .listening import state_preserved
+from .values import mapped
+
+
+class Call:
+    """One call of one module. What was not captured is None. On disk, each access reads anew."""
+
+    def __init__(self, name: str, index: int) -> None:
+        self.name = name
+        self.index = index
+        self._fields: dict[str, Callable[[], Any]] = {}
+
+    @property
+    def args(self) -> Any:
+        return self._get("args")
+
+    @property
+    def kwargs(self) -> Any:
+        return self._get("kwargs")
+
+    @property
+    def output(self) -> Any:
+        return self._get("output")
+
+    @property
+    def grad_output(self) -> Any:
+        """Shaped like the output, from the first backward pass through this call."""
+        return self._get("grad_output")
+
+    def replay(self, module: nn.Module, **overrides: Any) -> Any:
+        """Runs `module` on copies of the inputs. Its buffers and the random state stay as they are.
+
+        `overrides` replace keyword arguments. A placeholder is passed as None, with a warning.
+        """
+        if "args" not in self._fields:
+            raise ValueError(
+                f"the inputs of {shown(self.name)} were not captured; pass inputs=True"
+            )
+        device = next(itertools.chain(module.parameters(), module.buffers()), torch.empty(0)).device
+
+        def left_out(description: str) -> None:
+            warn(f"replaying {shown(self.name)} with None in place of {description}")
+
+        kwargs = {key: value for key, value in self.kwargs.items() if key not in overrides}
+        args, kwargs = mapped((self.args, kwargs), lambda x: x.to(device, copy=True), left_out)
+        with state_preserved(module):
+            return module(*args, **kwargs, **overrides)
+
+    def __repr__(self) -> str:
+        return f"<Call {self.index} of {shown(self.name)}: {', '.join(self._fields)}>"
+
+    def _get(self, field: str) -> Any:
+        return self._fields[field]() if field in self._fields else None
+
+
+class Capture(Mapping[str, list[Call]]):
+    """Maps each module's name to its calls. Modules come in the order in which they returned."""
+
+    def __init__(self) -> None:
+        self._calls: dict[str, list[Call]] = {}
+        self._order: dict[tuple[str, int], Call] = {}
+
+    def compare(
+        self,
+        other: Capture,
+        *,
+        rtol: float = 0,
+        atol: float = 0,
+        rename: Mapping[str, str] | None = None,
+    ) -> Difference | None:
+        """The first place, in execution order, where `other` differs by more than the tolerance.
+
+        `rename` maps names here to names there. Modules that only one side has are passed over.
+        """
+        partner = {name: (rename or {}).get(name, name) for name in self}
+        common = [call for call in self._order.values() if partner[call.name] in other]
+        if not common:
+            raise ValueError(
+                "the two captures have no module in common; map the names with rename="
+            )
+        checks = [(call, field) for call in common for field in ("args", "kwargs", "output")]
+        for call, field in checks + [(call, "grad_output") for call in reversed(common)]:
+            mine, theirs = self[call.name], other[partner[call.name]]
+            twin = other._order.get((partner[call.name], call.index))
+            if twin and field in call._fields and field in twin._fields:
+                values = call._get(field), twin._get(field)
+                if found := first_difference(call.name, call.index, field, *values, rtol, atol):
+                    return found
+            if (
+                field == "output"
+                and len(mine) != len(theirs)
+                and call.index >= min(len(mine), len(theirs)) - 1
+            ):
+                return Difference(
+                    call.name, call.index, "calls", f"{len(mine)} calls against {len(theirs)}"
+                )
+        return None
+
+    def __getitem__(self, name: str) -> list[Call]:
+        if name not in self._calls:
+            raise KeyError(f"no call of {name!r} was captured; {suggestion(str(name), self)}")
+        return self._calls[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._calls
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._calls)
+
+    def __len__(self) -> int:
+        return len(self._calls)
+
+    def __repr__(self) -> str:
+        return f"<Capture of {len(self._order)} calls of {len(self)} modules>"
+
+    def _call(self, name: str, index: int) -> Call:
+        if (name, index) not in self._order:
+            self._order[name, index] = Call(name, index)
+            self._calls.setdefault(name, []).append(self._order[name, index])
+            self._calls[name].sort(key=lambda call: call.index)
+        return self._order[name, index]
+
+    def _add_file(self, path: Path) -> None:
+        header = call_files.read_header(path)
+        fields = {f: functools.partial(call_files.read_field, path, f) for f in header["fields"]}
+        self._call(header["name"], header["index"])._fields |= fields
+
+
+def load_capture(path: str | os.PathLike[str]) -> Any:
+    """Opens the directory that `capture` wrote, or one of its files. Tensors are read when used.
+
+    A file of the safestructures package gives the value that it holds.
+
+    >>> import layerscope
+    >>> with layerscope.capture(relu := nn.ReLU(), path=(folder := getfixture("tmp_path"))):
+    ...     _ = relu(torch.tensor([-1.0, 2.0]))
+    >>> load_capture(folder)[""][0].output
+    tensor([0., 2.])
+    """
+    path, calls = Path(path).absolute(), Capture()
+    if not path.exists():
+        raise FileNotFoundError(f"{path} does not exist; expected the path given to capture()")
+    if path.is_file():
+        try:
+            if call_files.is_safestructures(call_files.read_metadata(path)):
+                return call_files.read_safestructures(path)
+            calls._add_file(path)
+        except call_files.DAMAGE as error:
+            raise ValueError(
+                f"{path} is not a whole file of layerscope or safestructures: {first_line(error)}"
+            ) from None
+        return calls
+    if not (files := call_files.call_files(path)):
+        raise FileNotFoundError(f"{path} holds no captured calls")
+    for file in files:
+        try:
+            calls._add_file(file)
+        except call_files.DAMAGE as error:
+            warn(f"leaving out {file}, which is damaged: {first_line(error)}")
+    return calls

@@ -1,0 +1,207 @@
+"""`capture`: keeps what goes into and comes out of each module."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from safetensors import SafetensorError
+from torch import Tensor, nn
+
+from ..history import whole_number
+from ..kernels.torch_private import backward_pass_id, in_custom_function, make_compiler_notice_hooks
+from ..notices import first_line, warn
+from ..recording.selection import Selector, named_modules, select
+from ..sites import shown
+from . import call_files
+from .calls import Capture
+from .listening import Listener, OutputGradients
+from .values import Packer, unpack
+
+
+class _Full(Exception):
+    pass
+
+
+class _OpenCall(NamedTuple):
+    index: int  # type: ignore[assignment]
+    packer: Packer
+    fields: dict[str, Any]
+
+
+class Keeper:
+    """Copies and files the values of calls, within the limits. It knows no framework's hooks."""
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str] | None,
+        inputs: bool = True,
+        outputs: bool = True,
+        max_calls: int | None = None,
+        max_bytes: int | None = None,
+    ) -> None:
+        self.calls = Capture()
+        self._inputs, self._outputs = inputs, outputs
+        self._max_calls = None if max_calls is None else whole_number("max_calls", max_calls)
+        if max_bytes is None and path is None:
+            max_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 3
+        self._max_bytes = None if max_bytes is None else whole_number("max_bytes", max_bytes)
+        self._folder = None if path is None else Path(path).absolute()
+        if self._folder:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            if call_files.call_files(self._folder):
+                raise FileExistsError(f"{self._folder} already holds a capture; give a new path")
+        self._bytes = self._files = 0
+        self._counts: Counter[str] = Counter()
+        self._open: dict[tuple[str, int], list[_OpenCall | None]] = defaultdict(list)
+        self._stopped = self._warned_of_calls = False
+
+    def begin(self, name: str, args: Any, kwargs: Any) -> None:
+        call, index = None, self._counts[name]
+        self._counts[name] += 1
+        if self._max_calls is None or index < self._max_calls:
+            call = _OpenCall(index, Packer(self._copy), {})
+            if self._inputs:
+                self._pack(name, call, args=args, kwargs=kwargs)
+        elif not self._warned_of_calls:
+            self._warned_of_calls = True
+            warn(f"{shown(name)} ran past max_calls={self._max_calls}; later calls are not kept")
+        self._open[name, threading.get_ident()].append(call)
+
+    def end(self, name: str, output: Any) -> int | None:
+        """Returns the call's index, if it was kept."""
+        waiting = self._open[name, threading.get_ident()]
+        if not waiting or (call := waiting.pop()) is None:
+            return None
+        if self._outputs:
+            self._pack(name, call, output=output)
+        return call.index if self._file(name, call) else None
+
+    def add_gradient(self, name: str, index: int, gradient: Any) -> None:
+        if "grad_output" not in self.calls._call(name, index)._fields:
+            call = _OpenCall(index, Packer(self._copy), {})
+            self._pack(name, call, grad_output=gradient)
+            self._file(name, call)
+
+    def close(self) -> None:
+        """Calls that an exception cut short keep their inputs, which are what one wants to see."""
+        for (name, _), waiting in reversed(self._open.items()):
+            for call in filter(None, waiting):
+                self._file(name, call)
+        self._open.clear()
+        self._stopped = True
+
+    def _pack(self, name: str, call: _OpenCall, **values: Any) -> None:
+        try:
+            if not self._stopped:
+                call.fields.update({field: call.packer.pack(v) for field, v in values.items()})
+        except _Full:
+            advice = "choose fewer modules, raise max_bytes" + ", or give a path" * (
+                not self._folder
+            )
+            self._stop(name, f"it would pass max_bytes={self._max_bytes:,}; {advice}")
+        call.packer.forget_originals()  # the module may change them in place
+
+    def _copy(self, x: Tensor) -> Tensor:
+        self._bytes += x.numel() * x.element_size()
+        if self._max_bytes is not None and self._bytes > self._max_bytes:
+            raise _Full
+        return x.to("cpu", copy=True)
+
+    def _file(self, name: str, call: _OpenCall) -> bool:
+        if self._stopped:
+            return False
+        tensors, classes = call.packer.tensors, call.packer.classes
+        if self._folder is None:
+            values = {
+                f: unpack(packed, tensors.__getitem__, classes) for f, packed in call.fields.items()
+            }
+            self.calls._call(name, call.index)._fields |= {
+                f: functools.partial(values.get, f) for f in values
+            }
+            return True
+        try:
+            self.calls._add_file(
+                call_files.write(self._folder, self._files, name, call.index, call.fields, tensors)
+            )
+        except (OSError, SafetensorError) as error:
+            self._stop(name, f"cannot write to {self._folder}: {first_line(error)}")
+        self._files += 1
+        return not self._stopped
+
+    def _stop(self, name: str, reason: str) -> None:
+        self._stopped = True
+        warn(f"the capture stops at {shown(name)}, and keeps what it has: {reason}")
+
+
+@contextlib.contextmanager
+def capture(
+    model: nn.Module,
+    modules: Selector = None,
+    path: str | os.PathLike[str] | None = None,
+    *,
+    inputs: bool = True,
+    outputs: bool = True,
+    gradients: bool = False,
+    max_calls: int | None = None,
+    max_bytes: int | None = None,
+) -> Iterator[Capture]:
+    """Keeps CPU copies of each module's inputs and outputs for the length of a `with` block.
+
+    Args:
+        modules: A selector as in `watch`. By default every module, and the root as "".
+        path: A directory. Each call then goes to a file as it returns, and memory stays flat.
+        gradients: Also keeps `grad_output`, from a backward pass within the block.
+        max_calls: For each module.
+        max_bytes: In all; without a path, by default a third of the machine's memory. Past a
+            limit there is a warning, and the model runs on.
+
+    >>> import torch
+    >>> model = nn.Sequential(nn.Identity(), nn.ReLU(inplace=True))
+    >>> with capture(model) as calls:
+    ...     _ = model(torch.tensor([-1.0, 2.0]))
+    >>> calls["1"][0].args, calls["1"][0].output
+    ((tensor([-1.,  2.]),), tensor([0., 2.]))
+    """
+    chosen = named_modules(model) if modules is None else select(model, modules)
+    keeper = Keeper(path, inputs, outputs, max_calls, max_bytes)
+    # Calls that ran without a graph. A reentrant checkpoint repeats them, the last one first.
+    repeatable: dict[str, list[int]] = defaultdict(list)
+
+    def before(name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if backward_pass_id() == -1:
+            keeper.begin(name, args, kwargs)
+
+    def after(name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        if backward_pass_id() == -1:
+            index = keeper.end(name, output)
+            if gradients and index is not None and in_custom_function():
+                repeatable[name].append(index)
+        else:
+            index = repeatable[name].pop() if repeatable[name] else None
+        if gradients and index is not None:
+            OutputGradients(
+                output, (args, kwargs), functools.partial(keeper.add_gradient, name, index)
+            )
+
+    make_compiler_notice_hooks()
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(keeper.close)
+        for name, module in chosen.items():
+            cleanup.enter_context(
+                module.register_forward_pre_hook(
+                    Listener(functools.partial(before, name)), with_kwargs=True
+                )
+            )
+            cleanup.enter_context(
+                module.register_forward_hook(
+                    Listener(functools.partial(after, name)), with_kwargs=True
+                )
+            )
+        yield keeper.calls

@@ -1,0 +1,143 @@
+"""`attach_hook`: a function on a module's events."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from ..kernels.torch_private import backward_pass_id, make_compiler_notice_hooks
+from ..recording.selection import Selector, select
+from .listening import Listener, OutputGradients
+from .values import mapped
+
+_EVENTS = ("initialize", "pre_forward", "forward", "backward")
+_MODES = {"train": (True,), "inference": (False,), "both": (True, False)}
+
+
+class HookHandle:
+    """Takes the hook off again, by `remove()` or at the end of a `with` block."""
+
+    def __init__(self) -> None:
+        self._handles: list[RemovableHandle] = []
+        self._removed = False
+
+    def remove(self) -> None:
+        self._removed = True
+        while self._handles:
+            self._handles.pop().remove()
+
+    def __enter__(self) -> HookHandle:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.remove()
+
+
+def attach_hook(
+    module: nn.Module,
+    fn: Callable[..., object],
+    on: str = "forward",
+    mode: str = "both",
+    *,
+    modules: Selector = None,
+) -> HookHandle:
+    """Calls `fn(value)` on an event. The value is a detached copy, and the result is ignored.
+
+    Args:
+        fn: If it has further parameters called `event`, `module` or `name`, it gets those too.
+        on: "initialize" (a dict of the parameters, once, when they hold values, in any mode),
+            "pre_forward" (the input; a tuple of several, with any keywords last as a dict),
+            "forward" (the output), "backward" (the output's gradient) or "all".
+        mode: "train", "inference" or "both", by the module's own mode.
+        modules: A selector as in `watch`, to hook those parts of `module` in its stead.
+
+    >>> with attach_hook(relu := nn.ReLU(), lambda value, event: print(event, value), on="all"):
+    ...     relu(torch.tensor(-2.0, requires_grad=True)).backward()
+    initialize {}
+    pre_forward tensor(-2.)
+    forward tensor(0.)
+    backward tensor(1.)
+    """
+    if on not in (*_EVENTS, "all"):
+        raise ValueError(f"on must be one of {', '.join(_EVENTS)} or all, got {on!r}")
+    if mode not in _MODES:
+        raise ValueError(f"mode must be one of {', '.join(_MODES)}, got {mode!r}")
+    if not callable(fn):
+        raise TypeError(f"fn must be a function of one value, got {type(fn).__name__}")
+    chosen = select(module, "" if modules is None else modules)
+    make_compiler_notice_hooks()
+    handle = HookHandle()
+    try:
+        for name, part in chosen.items():
+            _Events(handle, fn, name, _EVENTS if on == "all" else (on,), _MODES[mode]).attach(part)
+    except BaseException:
+        handle.remove()
+        raise
+    return handle
+
+
+class _Events:
+    def __init__(
+        self,
+        handle: HookHandle,
+        fn: Callable[..., object],
+        name: str,
+        events: tuple[str, ...],
+        modes: tuple[bool, ...],
+    ) -> None:
+        self._handle, self._fn, self._name = handle, fn, name
+        self._events, self._modes = set(events), modes
+        try:
+            self._asks_for = list(inspect.signature(fn).parameters)[1:]
+        except ValueError:  # some built-ins have no signature
+            self._asks_for = []
+
+    def attach(self, module: nn.Module) -> None:
+        self._initialize(module)
+        self._handle._handles += [
+            module.register_forward_pre_hook(Listener(self._before), with_kwargs=True),
+            module.register_forward_hook(Listener(self._after), with_kwargs=True),
+        ]
+        if "initialize" in self._events:
+            self._handle._handles.append(
+                module.register_load_state_dict_post_hook(Listener(self._initialize))
+            )
+
+    def _initialize(self, module: nn.Module, *_: Any) -> None:
+        """`to_empty` leaves garbage, so a meta module counts from its loading or its first call."""
+        if "initialize" in self._events:
+            parameters = dict(module.named_parameters())
+            if not any(nn.parameter.is_lazy(p) or p.is_meta for p in parameters.values()):
+                self._fire("initialize", module, parameters)
+                self._events.remove("initialize")
+
+    def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._initialize(module)
+        if module.training in self._modes and backward_pass_id() == -1:
+            given = (*args, *kwargs.values())
+            value = given[0] if len(given) == 1 else (*args, kwargs) if kwargs else args
+            self._fire("pre_forward", module, value)
+
+    def _after(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        self._initialize(module)  # lazy children have their values only now
+        if module.training not in self._modes:
+            return
+        if backward_pass_id() == -1:  # else a checkpoint is repeating a call that was seen
+            self._fire("forward", module, output)
+        if "backward" in self._events:
+            OutputGradients(
+                output, (args, kwargs), functools.partial(self._fire, "backward", module)
+            )
+
+    def _fire(self, event: str, module: nn.Module, value: Any) -> None:
+        if event in self._events and not self._handle._removed:
+            known = {"event": event, "module": module, "name": self._name}
+            self._fn(
+                mapped(value, torch.clone), **{k: known[k] for k in self._asks_for if k in known}
+            )

@@ -1,0 +1,123 @@
+"""The graph that `trace` returns: queries, a table, DOT and Mermaid."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from ..history import whole_number
+from ..sites import shown, suggestion
+from ..tables import text_table
+
+INPUT = -1  # stands for the model's own inputs among a node's sources
+
+
+@dataclasses.dataclass(frozen=True)
+class Node:
+    """One call of one module."""
+
+    name: str
+    call: int
+    module_type: str
+    inputs: tuple[str, ...]
+    """Such as `float32[8, 3]`."""
+    outputs: tuple[str, ...]
+    sources: tuple[int, ...]
+    """Positions in `graph.nodes`, or -1 for an input of the model."""
+
+
+class Graph:
+    """Which module's calls directly feed which. `nodes` holds them in execution order."""
+
+    def __init__(self, levels: Sequence[Sequence[Node]]) -> None:
+        self._levels = levels  # folded to depth 1, 2, ...; the last one has the leaves
+        self.nodes = tuple(levels[-1])
+
+    def sources(self, name: str, call: int | None = None) -> list[str]:
+        """The modules that directly feed this one, in any of its calls or in the one given."""
+        feeding = {
+            source for index in self._find(name, call) for source in self.nodes[index].sources
+        }
+        return list(dict.fromkeys(self.nodes[index].name for index in sorted(feeding - {INPUT})))
+
+    def targets(self, name: str, call: int | None = None) -> list[str]:
+        """The modules that this one directly feeds."""
+        mine = self._find(name, call)
+        return list(dict.fromkeys(node.name for node in self.nodes if mine & set(node.sources)))
+
+    def fold(self, depth: int) -> Graph:
+        """Modules whose names have `depth` parts become single nodes, hiding all within them."""
+        return Graph(self._levels[: whole_number("depth", depth)])
+
+    def to_dot(self) -> str:
+        def escaped(text: str) -> str:
+            return (
+                text.replace("&", "&amp;")
+                .replace("\\", "\\\\")
+                .replace('"', '\\"')
+                .replace("\n", "\\n")
+            )
+
+        lines = [f'{key} [label="{escaped(text)}"];' for key, text in self._boxes()]
+        lines += [f"{source} -> {target};" for source, target in self._arrows()]
+        return "\n  ".join(["digraph model {", "node [shape=box];", *lines]) + "\n}\n"
+
+    def to_mermaid(self) -> str:
+        def escaped(text: str) -> str:
+            return re.sub(r"[^\w .,\n]", lambda found: f"#{ord(found[0])};", text).replace(
+                "\n", "<br>"
+            )
+
+        lines = [f'{key}["{escaped(text)}"]' for key, text in self._boxes()]
+        lines += [f"{source} --> {target}" for source, target in self._arrows()]
+        return "\n  ".join(["flowchart TD", *lines]) + "\n"
+
+    def __repr__(self) -> str:
+        labels = self._labels()
+        rows = [
+            (
+                labels[index],
+                node.module_type,
+                ", ".join(node.inputs),
+                ", ".join(node.outputs),
+                ", ".join(labels[s] for s in node.sources),
+            )
+            for index, node in enumerate(self.nodes)
+        ]
+        return text_table(("module", "type", "inputs", "outputs", "sources"), rows)
+
+    def _find(self, name: str, call: int | None) -> set[int]:
+        found = {
+            i
+            for i, node in enumerate(self.nodes)
+            if node.name == name and call in (None, node.call)
+        }
+        if not found:
+            what = repr(name) if call is None else f"call {call} of {name!r}"
+            raise KeyError(
+                f"{what} is not in the graph; {suggestion(name, (n.name for n in self.nodes))}"
+            )
+        return found
+
+    def _labels(self) -> list[str]:
+        """By position, with the input's last, where -1 finds it."""
+        calls = Counter(node.name for node in self.nodes)
+        return [shown(n.name) + f" #{n.call}" * (calls[n.name] > 1) for n in self.nodes] + [
+            "(input)"
+        ]
+
+    def _boxes(self) -> list[tuple[str, str]]:
+        boxes = [
+            (f"n{index}", f"{label}\n{node.module_type}\n{', '.join(node.outputs)}")
+            for index, (node, label) in enumerate(zip(self.nodes, self._labels(), strict=False))
+        ]
+        return [("input", "input"), *boxes]
+
+    def _arrows(self) -> list[tuple[str, str]]:
+        return [
+            ("input" if source == INPUT else f"n{source}", f"n{index}")
+            for index, node in enumerate(self.nodes)
+            for source in node.sources
+        ]

@@ -1,0 +1,27 @@
+"""Plain tables for terminals and notebooks."""
+
+from __future__ import annotations
+
+import html
+from collections.abc import Sequence
+
+Rows = Sequence[Sequence[str]]
+
+
+def printable(text: str) -> str:
+    """A name may hold a newline or a terminal's escape code."""
+    return text if text.isprintable() else repr(text)[1:-1]
+
+
+def text_table(header: Sequence[str], rows: Rows) -> str:
+    lines = [[printable(cell) for cell in line] for line in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def html_table(header: Sequence[str], rows: Rows) -> str:
+    def line(tag: str, cells: Sequence[str]) -> str:
+        return "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+    body = "".join(line("td", row) for row in rows)
+    return f'<table class="tex2jax_ignore">{line("th", header)}{body}</table>'
