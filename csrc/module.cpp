@@ -102,6 +102,31 @@ class Target {
   const bool suits_float32_;
 };
 
+// `shape` and `strides` are those of one channel. A negative device is the CPU.
+void add_channels(uintptr_t data, int dtype, const py::tuple& shape, const py::tuple& strides,
+                  int64_t channels, int64_t stride, uintptr_t totals, uintptr_t enabled,
+                  int threads, int device, [[maybe_unused]] uintptr_t stream) {
+  if (channels == 0) return;
+  const Layout first = layout_of(data, dtype, shape, strides);
+  const ChannelRequest request{first, channels, stride * size_of(first.dtype),
+                               reinterpret_cast<ChannelTotals*>(totals),
+                               reinterpret_cast<const int32_t*>(enabled)};
+  if (device < 0) return cpu::accumulate_channels(request, *instructions, std::max(threads, 1));
+#ifdef LAYERSCOPE_CUDA_ARCHITECTURES
+  cuda::accumulate_channels(request, device, reinterpret_cast<void*>(stream));
+#endif
+}
+
+py::dict channel_offsets() {
+  using namespace py::literals;
+  constexpr size_t kWord = sizeof(int64_t);
+  return py::dict("count"_a = offsetof(ChannelTotals, count) / kWord,
+                  "finite"_a = offsetof(ChannelTotals, finite) / kWord,
+                  "nonzero"_a = offsetof(ChannelTotals, nonzero) / kWord,
+                  "last_active"_a = offsetof(ChannelTotals, last_active) / kWord,
+                  "squares"_a = offsetof(ChannelTotals, squares) / kWord);
+}
+
 // Each field's first word in a row.
 py::dict row_offsets() {
   using namespace py::literals;
@@ -125,6 +150,8 @@ PYBIND11_MODULE(_native, module) {
   module.attr("DTYPES") = dtypes;
   module.attr("INSTRUCTION_SETS") = sets;
   module.attr("ROW_OFFSETS") = row_offsets();
+  module.attr("CHANNEL_OFFSETS") = channel_offsets();
+  module.def("add_channels", add_channels);
   module.attr("MAX_BINS") = kMaxBins;
   module.attr("SCRATCH_BYTES") = sizeof(cuda::Scratch);
 #ifdef _OPENMP

@@ -90,14 +90,15 @@ def main() -> None:
     digits = load_digits()
     images = torch.tensor(digits.images, dtype=torch.float32).unsqueeze(1) / 16
     labels = torch.tensor(digits.target)
+    histories = {}
     for name, rate in LEARNING_RATES.items():
         model = small_cnn()
         step = trainer(model, rate, images, labels)
-        with layerscope.watch(model) as monitor:
+        with layerscope.watch(model, channels=True) as monitor:
             for _ in tqdm(range(options.steps), f"learning rate {rate}"):
                 loss = step()
                 monitor.step()
-        history = monitor.history()
+        history = histories[name] = monitor.history()
         last = history["relu3", "activation"][-1]
         save_plots(history, options.out / name, f"learning rate {rate}")
         zeros = f"relu3 ends {last.zeros / last.count:.0%} zeros"
@@ -107,6 +108,17 @@ def main() -> None:
     info = layerscope.info()
     print(f"kernel: {info['cpu']} on {info['cpu_threads']} threads")
     print(f"overhead: {added:+.1%} on a step of {seconds * 1e3:.1f} ms, every leaf, every step")
+
+    sound, broken = histories.values()
+    print(f"\nfindings for the broken run:\n{layerscope.diagnose(broken)}")
+    labels = (
+        f"learning rate {LEARNING_RATES['too-high']}",
+        f"learning rate {LEARNING_RATES['sound']}",
+    )
+    print(
+        "report:",
+        layerscope.report(broken, options.out / "report.html", compare=sound, labels=labels),
+    )
 
 
 if __name__ == "__main__":

@@ -203,3 +203,30 @@ def moved(x, device):
     raw = torch.empty(0, dtype=torch.uint8).set_(storage).to(device)
     target = torch.empty(0, dtype=x.dtype, device=device)
     return target.set_(raw.untyped_storage(), x.storage_offset(), x.shape, x.stride())
+
+
+@functools.cache
+def channel_cases():
+    """The channels are in dimension 0."""
+    found = []
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(2)
+        for dtype in [*FLOATS, torch.int16]:
+            x = (normal(9, 53, 5, 7) * 10.0 ** torch.linspace(-30, 30, 53)[:, None, None]).relu()
+            x[:, 3] = 0
+            if dtype.is_floating_point:
+                x[1, 4, 2, 2], x[2, 40, 0, 0] = torch.nan, -torch.inf
+            x = x.to(dtype) if dtype.is_floating_point else x.clamp(max=99).to(dtype)
+            views = {
+                "convolutional": x.transpose(0, 1),
+                "channels last": x.contiguous(memory_format=torch.channels_last).transpose(0, 1),
+                "sliced": x[::2, 1:, :, 1:].transpose(0, 1),
+                "last dimension": x.movedim(-1, 0),
+                "vector": x[0, :, 0, 0],
+                "broadcast": x[0, :, :1].expand(53, 6, 7),
+                "empty": x[:, :0],
+                "long": normal(2, 9001).to(dtype),
+                "tall": normal(2100, 33).to(dtype).T,
+            }
+            found += [Case(f"{name} {dtype}", view) for name, view in views.items()]
+    return found

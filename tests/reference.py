@@ -67,6 +67,14 @@ def assert_same_history(got, want):
     """Counts exactly, moments to rounding."""
     assert set(got) == set(want)
     np.testing.assert_array_equal(got.steps, want.steps)
+    assert set(got.channels) == set(want.channels)
+    for site, channels in want.channels.items():
+        for name in ("count", "nonzero", "last_active", "rms"):
+            np.testing.assert_allclose(
+                getattr(got.channels[site], name),
+                getattr(channels, name),
+                err_msg=f"{site} channels",
+            )
     for site, summary in want.items():
         for name in COUNTS:
             np.testing.assert_array_equal(
@@ -80,3 +88,17 @@ def assert_same_history(got, want):
                 atol=1e-5 * np.nanmax(summary.rms),
                 err_msg=f"{site} {name}",
             )
+
+
+def assert_channels(channels, tensors, dim, note=""):
+    rows = [x.detach().cpu().double().movedim(dim, 0) for x in tensors]
+    values = np.concatenate([x.reshape(len(x), x.numel() // len(x)).numpy() for x in rows], axis=1)
+    finite = np.isfinite(values)
+    np.testing.assert_array_equal(channels.count, values.shape[1], err_msg=note)
+    np.testing.assert_array_equal(channels.nonzero, (values != 0).sum(axis=1), err_msg=note)
+    np.testing.assert_array_equal(
+        channels.last_active >= 0, (values != 0).any(axis=1), err_msg=note
+    )
+    with np.errstate(invalid="ignore"):
+        rms = np.sqrt((np.where(finite, values, 0) ** 2).sum(axis=1) / finite.sum(axis=1))
+    np.testing.assert_allclose(channels.rms, rms, rtol=1e-6, err_msg=note)

@@ -45,4 +45,6 @@ def test_the_demo_shows_the_difference(tmp_path, monkeypatch, capsys):
     assert "100% zeros" in broken
     assert "100% zeros" not in sound
     assert f"kernel: {layerscope.info()['cpu']}" in rest[0]
+    assert "[dead]" in rest[4]
+    assert (tmp_path / "report.html").exists()
     assert len(list(tmp_path.glob("*/*.png"))) == 10

@@ -88,11 +88,11 @@ std::vector<InstructionSet> detect_instruction_sets() {
   if (avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vbmi") &&
       __builtin_cpu_supports("avx512bitalg") && __builtin_cpu_supports("gfni")) {
-    found.push_back({"avx512", chunk_avx512});
+    found.push_back({"avx512", chunk_avx512, channels_avx512});
   }
-  if (avx2) found.push_back({"avx2", chunk_avx2});
+  if (avx2) found.push_back({"avx2", chunk_avx2, channels_avx2});
 #endif
-  found.push_back({"portable", chunk_portable});
+  found.push_back({"portable", chunk_portable, channels_portable});
   return found;
 }
 

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "../binning.h"
+#include "../channels.h"
 #include "../layout.h"
 
 namespace layerscope::cpu {
@@ -12,11 +13,17 @@ namespace layerscope::cpu {
 using ChunkKernel = void(const Layout& layout, int64_t begin, int64_t end, float factor,
                          const Range<float>& range, Sums& sums, int64_t* counts);
 
+// Sums up to `count` channels from `begin` on. Returns how many: the rest do not suit vectors.
+using ChannelKernel = int(const ChannelRequest& request, int64_t begin, int count,
+                          ChannelSums* sums);
+
 ChunkKernel chunk_avx512, chunk_avx2, chunk_portable;
+ChannelKernel channels_avx512, channels_avx2, channels_portable;
 
 struct InstructionSet {
   const char* name;
   ChunkKernel* kernel;
+  ChannelKernel* channels;
 };
 
 // Those that this processor runs, the fastest first.
@@ -25,5 +32,8 @@ const std::vector<InstructionSet>& instruction_sets();
 // Merges the tensor into `row`. The result does not depend on `threads`.
 void accumulate(const Layout& layout, const Request& request, const InstructionSet& instructions,
                 int threads, Row& row);
+
+void accumulate_channels(const ChannelRequest& request, const InstructionSet& instructions,
+                         int threads);
 
 }  // namespace layerscope::cpu

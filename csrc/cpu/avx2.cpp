@@ -58,15 +58,19 @@ inline Bytes pack_codes(const Ints (&x)[4], int base) {
   return Bytes(_mm256_packus_epi16(a, b));
 }
 
+inline Doubles widen(HalfFloats x) { return _mm256_cvtps_pd(x); }
+
 inline Floats read_bfloat16(const char* source) {
   return Floats(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load<__m128i>(source)), 16));
 }
 
 inline Floats read_float16(const char* source) { return _mm256_cvtph_ps(load<__m128i>(source)); }
 
+// clang-format off
 #include "planes.inl"
-
 #include "chunk.inl"
+#include "channels.inl"
+// clang-format on
 
 }  // namespace
 LAYERSCOPE_END_TARGET
@@ -74,6 +78,10 @@ LAYERSCOPE_END_TARGET
 void chunk_avx2(const Layout& layout, int64_t begin, int64_t end, float factor,
                 const Range<float>& range, Sums& sums, int64_t* counts) {
   read_chunk(layout, begin, end, factor, range, sums, counts);
+}
+
+int channels_avx2(const ChannelRequest& request, int64_t begin, int count, ChannelSums* sums) {
+  return read_channels(request, begin, count, sums);
 }
 
 }  // namespace layerscope::cpu

@@ -67,6 +67,8 @@ inline Bytes pack_codes(const Ints (&x)[4], int base) {
   return Bytes(packed);
 }
 
+inline Doubles widen(HalfFloats x) { return __builtin_convertvector(x, Doubles); }
+
 inline Floats read_bfloat16(const char* source) {
   using Halves = uint16_t __attribute__((vector_size(kVectorBytes / 2)));
   return Floats(__builtin_convertvector(load<Halves>(source), Unsigned) << 16);
@@ -78,15 +80,21 @@ inline Floats read_float16(const char* source) {
   return x;
 }
 
+// clang-format off
 #include "planes.inl"
-
 #include "chunk.inl"
+#include "channels.inl"
+// clang-format on
 
 }  // namespace
 
 void chunk_portable(const Layout& layout, int64_t begin, int64_t end, float factor,
                     const Range<float>& range, Sums& sums, int64_t* counts) {
   read_chunk(layout, begin, end, factor, range, sums, counts);
+}
+
+int channels_portable(const ChannelRequest& request, int64_t begin, int count, ChannelSums* sums) {
+  return read_channels(request, begin, count, sums);
 }
 
 }  // namespace layerscope::cpu

@@ -1,6 +1,7 @@
 // Chooses a kernel and a grid for a tensor, and launches it.
 #include <algorithm>
 
+#include "channels.cuh"
 #include "kernels.cuh"
 
 namespace layerscope::cuda {
@@ -35,26 +36,32 @@ struct Launch {
   int device;
   cudaStream_t stream;
 
-  // A block pays once to clear and fold its tables, so the grid is no larger than what the device
-  // holds at a time, and smaller if there is less than `block_share` for each block to do.
+  // The grid is no larger than what the device holds at a time, unless `least` demands it.
+  template <class... Arguments>
+  void resident(void (*kernel)(Arguments...), size_t shared_bytes, int64_t least, int64_t most,
+                const Arguments&... arguments) const {
+    int processors = 0, each = 0;
+    check(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device));
+    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, kernel, kThreads, shared_bytes));
+    cudaLaunchConfig_t config = {};
+    config.gridDim =
+        dim3(static_cast<unsigned>(std::max(least, std::min<int64_t>(most, processors * each))));
+    config.blockDim = dim3(kThreads);
+    config.dynamicSmemBytes = shared_bytes;
+    config.stream = stream;
+    check(cudaLaunchKernelEx(&config, kernel, arguments...));
+  }
+
+  // A block pays once to clear and fold its tables, so each gets at least `block_share` elements.
   template <class... Arguments>
   void operator()(void (*kernel)(Job, Arguments...), int64_t block_share, const Job& job,
                   Arguments... arguments) const {
-    cudaLaunchConfig_t config = {};
-    config.blockDim = dim3(kThreads);
-    config.dynamicSmemBytes = sizeof(Exchange) + Tables::shared_bytes(job.request.bins);
-    config.stream = stream;
-    int processors = 0, resident = 0;
-    check(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device));
-    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, kThreads,
-                                                        config.dynamicSmemBytes));
-    const int64_t elements = job.layout.elements;
-    const int64_t wanted = std::min<int64_t>(elements / block_share, processors * resident);
-    const int64_t needed = elements / kMaxBlockElements + 1;
-    if (needed > kMaxBlocks)
+    const int64_t least = job.layout.elements / kMaxBlockElements + 1;
+    if (least > kMaxBlocks)
       throw std::invalid_argument("the CUDA kernel reads under 2^41 elements");
-    config.gridDim = dim3(static_cast<unsigned>(std::clamp<int64_t>(wanted, needed, kMaxBlocks)));
-    check(cudaLaunchKernelEx(&config, kernel, job, arguments...));
+    const int64_t most = std::min<int64_t>(job.layout.elements / block_share, kMaxBlocks);
+    resident(kernel, sizeof(Exchange) + Tables::shared_bytes(job.request.bins), least, most, job,
+             arguments...);
   }
 };
 
@@ -107,6 +114,24 @@ void accumulate(const Layout& layout, const Request& request, Row* row, Scratch*
   if (dtype == Dtype::kFloat16 && launch_packets<Dtype::kFloat16>(launch, job)) return;
   launch(dtype == Dtype::kFloat64 ? careful_kernel<double> : careful_kernel<float>, 8 * kThreads,
          job);
+}
+
+void accumulate_channels(const ChannelRequest& request, int device, void* stream) {
+  const Layout& layout = request.first;
+  if (layout.elements == 0 || request.channels == 0) return;
+  const OnDevice on(device);
+  const int block_channels = request.channels_are_innermost() ? kWarp : kThreads / kWarp;
+  const int64_t slice = 128 * kThreads / block_channels;  // 128 values a thread between atomics
+  const ChannelJob job{request, block_channels, (request.channels - 1) / block_channels + 1,
+                       (layout.elements - 1) / slice + 1, slice};
+  auto kernel = channel_kernel<Dtype::kFloat64>;
+  if (reinterpret_cast<uintptr_t>(layout.data) % size_of(layout.dtype) == 0) {
+    if (layout.dtype == Dtype::kFloat32) kernel = channel_kernel<Dtype::kFloat32>;
+    if (layout.dtype == Dtype::kBfloat16) kernel = channel_kernel<Dtype::kBfloat16>;
+    if (layout.dtype == Dtype::kFloat16) kernel = channel_kernel<Dtype::kFloat16>;
+  }
+  Launch{device, static_cast<cudaStream_t>(stream)}.resident(kernel, kThreads * sizeof(ChannelSums),
+                                                             1, job.groups * job.slices, job);
 }
 
 void ignore_captures_on_this_thread() {

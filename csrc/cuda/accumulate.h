@@ -4,6 +4,7 @@
 #include <string>
 
 #include "../binning.h"
+#include "../channels.h"
 #include "../layout.h"
 
 namespace layerscope::cuda {
@@ -22,6 +23,9 @@ std::string probe(int device);
 // Merges the tensor into `row` by one launch on `stream`. It neither waits nor allocates.
 void accumulate(const Layout& layout, const Request& request, Row* row, Scratch* scratch,
                 int device, void* stream);
+
+// Adds the tensor to its channels' totals, likewise.
+void accumulate_channels(const ChannelRequest& request, int device, void* stream);
 
 // Lets the calling thread use CUDA without spoiling a graph that another thread is capturing.
 void ignore_captures_on_this_thread();

@@ -8,10 +8,15 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .analysis.diagnosis.diagnose import diagnose as diagnose
+    from .analysis.diagnosis.findings import Finding as Finding
+    from .analysis.diagnosis.findings import Thresholds as Thresholds
+    from .analysis.html.report import report as report
     from .analysis.plots import plot_dead as plot_dead
     from .analysis.plots import plot_hist as plot_hist
     from .analysis.plots import plot_overview as plot_overview
     from .analysis.plots import plot_stats as plot_stats
+    from .channels import Channels as Channels
     from .history import History as History
     from .inspection.calls import Call as Call
     from .inspection.calls import Capture as Capture
@@ -38,6 +43,7 @@ if TYPE_CHECKING:
 
 _NAMES = {
     "summary": ["Summary"],
+    "channels": ["Channels"],
     "history": ["History"],
     "kernels.info": ["info"],
     "kernels.summarize": ["summarize"],
@@ -54,6 +60,9 @@ _NAMES = {
     "inspection.values": ["Placeholder"],
     "inspection.graph": ["Graph"],
     "inspection.tracing": ["trace"],
+    "analysis.diagnosis.diagnose": ["diagnose"],
+    "analysis.diagnosis.findings": ["Finding", "Thresholds"],
+    "analysis.html.report": ["report"],
     "analysis.plots": ["plot_dead", "plot_hist", "plot_overview", "plot_stats"],
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names}

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .sites import Names, Site, chosen_sites, suggestion
-from .summary import COUNTS, Array, Summary, blank
+from .channels import Channels
+from .sites import Names, Site, chosen_sites, shown, suggestion
+from .summary import COLUMNS, COUNTS, Array, Summary, blank, cells_of
+from .tables import Rows, html_table, text_table
 
 if TYPE_CHECKING:
     import pandas
 
 MODES = ("train", "eval")
+_PRINTED_SITES = 40
 
 Steps = range | slice | tuple[int | None, int | None] | None
 
@@ -50,6 +53,8 @@ class History(Mapping[tuple[str, str], Summary]):
     _watched: tuple[Site, ...] = ()
     module_types: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """The class name of each watched module."""
+    channels: Mapping[Site, Channels] = dataclasses.field(default_factory=dict)
+    """With `watch(channels=True)`, each activation's totals by channel, over the whole run."""
     _replica_groups: Mapping[Site, int] = dataclasses.field(
         default_factory=dict
     )  # see ReplicaFilter
@@ -68,7 +73,10 @@ class History(Mapping[tuple[str, str], Summary]):
         """
         wanted = set(chosen_sites((*self._sites, *self.silent), name, kind))
         part = self._take(in_steps(self.steps, steps), np.array([s in wanted for s in self], bool))
-        return dataclasses.replace(part, _watched=tuple(s for s in self._watched if s in wanted))
+        channels = {site: totals for site, totals in self.channels.items() if site in wanted}
+        return dataclasses.replace(
+            part, _watched=tuple(s for s in self._watched if s in wanted), channels=channels
+        )
 
     def to_pandas(self) -> pandas.DataFrame:
         """A row for each site and step in which it ran, with the columns of a run's files.
@@ -89,7 +97,9 @@ class History(Mapping[tuple[str, str], Summary]):
         """
         from .merging import merge
 
-        return merge([self], whole_number("window", window))
+        return dataclasses.replace(
+            merge([self], whole_number("window", window)), channels=self.channels
+        )
 
     def __getitem__(self, site: tuple[str, str]) -> Summary:
         if site not in self._columns:
@@ -108,8 +118,27 @@ class History(Mapping[tuple[str, str], Summary]):
         return len(self._sites)
 
     def __repr__(self) -> str:
+        return self._described(_PRINTED_SITES)
+
+    def _repr_html_(self) -> str:
+        return f"<p>{self._heading()}</p>{html_table(*self._totals(_PRINTED_SITES))}"
+
+    def _described(self, most: int | None) -> str:
+        return f"{self._heading()}\n{text_table(*self._totals(most))}" if self else self._heading()
+
+    def _heading(self) -> str:
         span = f"steps {self.steps[0]} to {self.last_steps[-1]}" if len(self.steps) else "no steps"
-        return f"<History of {len(self)} sites, {span}, {self.mode} mode>"
+        silent = f", {len(self.silent)} more silent" * bool(self.silent)
+        return f"History of {len(self)} sites{silent}; {span}; {self.mode} mode"
+
+    def _totals(self, most: int | None) -> tuple[Sequence[str], Rows]:
+        totals = self._table[:, :most].total()
+        rows = [
+            (shown(name), kind, *cells_of(totals[i]))
+            for i, (name, kind) in enumerate(self._sites[:most])
+        ]
+        more = [(f"and {len(self) - len(rows)} more", *[""] * (len(COLUMNS) + 1))]
+        return ("name", "kind", *COLUMNS), rows + more * (len(rows) < len(self))
 
     @cached_property
     def _columns(self) -> dict[tuple[str, str], int]:

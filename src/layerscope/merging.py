@@ -45,7 +45,7 @@ def room_for(parts: Sequence[History], window: int = 1) -> History:
         first.mode,
         tuple(dict.fromkeys(site for part in parts for site in part._watched)),
         {name: kind for part in parts for name, kind in part.module_types.items()},
-        {site: group for part in parts for site, group in part._replica_groups.items()},
+        _replica_groups={s: group for part in parts for s, group in part._replica_groups.items()},
     )
 
 

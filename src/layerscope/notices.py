@@ -9,3 +9,7 @@ def warn(message: str) -> None:
 
 def first_line(error: BaseException) -> str:
     return next(iter(str(error).splitlines()), "") or type(error).__name__
+
+
+def report_damage(file: object, error: BaseException) -> None:
+    warn(f"leaving out {file}, which is damaged: {first_line(error)}")

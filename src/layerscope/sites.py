@@ -12,6 +12,8 @@ MODULE_KINDS = (*FORWARD_KINDS, "gradient")
 PARAMETER_KINDS = ("weight_gradient", "update", "weight")
 KINDS = MODULE_KINDS + PARAMETER_KINDS
 
+FROZEN = "frozen Parameter"  # its entry among a history's module types
+
 Names = str | Iterable[str]
 
 

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .tables import html_table
+
 Array = NDArray[Any]
 
 MAGNITUDE_SLOTS = 64
@@ -183,6 +185,9 @@ class Summary:
         parts += [f"{name}={getattr(whole, name)}" for name in ("zeros", "nans", "infs")]
         return f"Summary({', '.join(parts)})"
 
+    def _repr_html_(self) -> str:
+        return html_table(COLUMNS, [cells_of(self.total())])
+
     @property
     def _shape(self) -> tuple[int, ...]:
         return self._fields["finite"].shape
@@ -192,6 +197,16 @@ class Summary:
 
     def _where_finite(self, values: Array, at_least: int = 1) -> Array:
         return np.where(self._fields["finite"] >= at_least, values, np.nan)[()]
+
+
+COLUMNS = ("count", "mean", "std", "min", "max", "zeros", "NaN", "Inf")
+
+
+def cells_of(one: Summary) -> tuple[str, ...]:
+    """One summary as text, under COLUMNS."""
+    moments = (f"{value:.3g}" for value in (one.mean, one.std, one.min, one.max))
+    zeros = f"{share(one.zeros, one.count):.1%}"
+    return f"{one.count:,}", *moments, zeros, f"{one.nans:,}", f"{one.infs:,}"
 
 
 def blank(shape: tuple[int, ...], bins: int, bins_range: tuple[float, float]) -> Summary:

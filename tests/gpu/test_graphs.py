@@ -18,7 +18,7 @@ STEPS = 9
 def setting():
     model = make_exact(nn.Sequential(nn.Linear(8, 64), nn.ReLU(), nn.Linear(64, 2))).cuda()
     batches, plain = exact_inputs(STEPS, 256, 8).cuda(), copy.deepcopy(model)
-    with layerscope.watch(plain, every=2) as monitor:
+    with layerscope.watch(plain, every=2, channels=True) as monitor:
         for x in batches:
             plain(x).square().sum().backward()
             monitor.step()
@@ -28,7 +28,7 @@ def setting():
 @pytest.mark.parametrize("warm_up", [2, 3], ids=["captured when on", "captured when off"])
 def test_manual_capture(warm_up):
     model, batches, want = setting()
-    monitor, x = layerscope.watch(model, every=2), batches[0].clone()
+    monitor, x = layerscope.watch(model, every=2, channels=True), batches[0].clone()
     side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
@@ -51,7 +51,7 @@ def test_reduce_overhead():
     model, batches, want = setting()
     torch.compiler.reset()
     torch._dynamo.utils.counters.clear()
-    monitor = layerscope.watch(model, every=2)
+    monitor = layerscope.watch(model, every=2, channels=True)
     compiled = torch.compile(model, mode="reduce-overhead", fullgraph=True)
     for x in batches:
         compiled(x).square().sum().backward()

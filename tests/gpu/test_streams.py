@@ -33,7 +33,7 @@ def test_a_watched_loop_never_waits(monkeypatch, native):
     model = nn.Sequential(nn.Linear(64, 512), nn.ReLU(True), nn.Linear(512, 1)).cuda()
     optimizer, x = torch.optim.SGD(model.parameters(), 0.01), torch.randn(256, 64, device="cuda")
     with no_syncs():
-        monitor = layerscope.watch(model, every=2, buffer_bytes=60_000)
+        monitor = layerscope.watch(model, every=2, channels=True, buffer_bytes=60_000)
         for _ in range(60):
             model(x).square().mean().backward()
             optimizer.step()

@@ -14,3 +14,8 @@ def driver(tmp_path_factory):
 @pytest.mark.parametrize("instructions", _native.INSTRUCTION_SETS)
 def test_under_address_and_undefined_behaviour_sanitizers(driver, instructions, group):
     harness.check([driver, instructions], cases(group))
+
+
+@pytest.mark.parametrize("instructions", _native.INSTRUCTION_SETS)
+def test_channels(driver, instructions):
+    harness.check_channels([driver, instructions])

@@ -58,3 +58,8 @@ def test_a_planted_race_is_caught(tmp_path, right, wrong):
     kernels.write_text(source.replace(right, wrong))
     driver = harness.build_emulated_cuda(tmp_path / "racy", harness.THREAD, tmp_path / "csrc")
     assert b"ThreadSanitizer: data race" in harness.run([driver], two_blocks(), calls=3).stderr
+
+
+@pytest.mark.parametrize("sanitizer", ["address", "thread"])
+def test_channels(drivers, sanitizer):
+    harness.check_channels([drivers[sanitizer]])

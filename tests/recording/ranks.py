@@ -31,7 +31,7 @@ def build():
 def train(model, replicas=1, replica=0, call=None, **options):
     """The data-parallel mean of the gradients is undone, which is exact for a power of two."""
     optimizer = torch.optim.SGD(model.parameters(), 2**-4, foreach=False)
-    monitor = layerscope.watch(model, kinds=KINDS, optimizer=optimizer, **options)
+    monitor = layerscope.watch(model, kinds=KINDS, optimizer=optimizer, channels=True, **options)
     torch.manual_seed(1)
     for step in range(2):
         x = exact_inputs(9, 5).tensor_split(replicas)[replica]

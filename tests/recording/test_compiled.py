@@ -6,7 +6,6 @@ import functools
 import pytest
 import torch
 from torch import nn
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
@@ -65,7 +64,7 @@ def _fresh_compiler():
     torch._dynamo.config.skip_nnmodule_hook_guards = True
 
 
-def train(model, monitor, steps=4, after_step=lambda: None):
+def train(model, monitor, steps=4):
     torch.manual_seed(1)
     for step in range(steps):
         for loss in [
@@ -73,7 +72,6 @@ def train(model, monitor, steps=4, after_step=lambda: None):
         ]:
             loss.backward()
         monitor.step()
-        after_step()
     return monitor.history()
 
 
@@ -89,28 +87,24 @@ def test_checkpointing_counts_each_value_once(around):
 
 
 @pytest.mark.parametrize("around", [None, "non-reentrant", "reentrant", "selective"])
+@torch._dynamo.config.patch(error_on_recompile=True)
 def test_whole_model_with_inductor(around):
-    model, counter, frames = (
-        Net(around=CHECKPOINTS.get(around)),
-        CompileCounterWithBackend("inductor"),
-        [],
-    )
-    model = torch.compile(model, backend=counter, fullgraph=True, dynamic=True)
-    monitor = layerscope.watch(model, kinds=KINDS, every=2)
-    history = train(model, monitor, after_step=lambda: frames.append(counter.frame_count))
-    assert_same_history(history, eager(every=2))
+    model = Net(around=CHECKPOINTS.get(around))
+    model = torch.compile(model, fullgraph=True, dynamic=True)
+    monitor = layerscope.watch(model, kinds=KINDS, every=2, channels=True)
+    history = train(model, monitor)
+    assert_same_history(history, eager(every=2, channels=True))
     assert list(history) == list(eager())
-    assert frames == [1] * 4
 
 
 @pytest.mark.parametrize("around", [None, "non-reentrant"])
+@torch._dynamo.config.patch(error_on_recompile=True)
 def test_24_identical_blocks_compile_once(around):
-    model, counter = Net(24, CHECKPOINTS.get(around)), CompileCounterWithBackend("inductor")
+    model = Net(24, CHECKPOINTS.get(around))
     for block in model.blocks:
-        block.compile(backend=counter, fullgraph=True, dynamic=True)
+        block.compile(fullgraph=True, dynamic=True)
     history = train(model, layerscope.watch(model, "blocks.*", kinds=KINDS, every=3))
     assert_same_history(history, eager(24, "blocks.*", every=3))
-    assert counter.frame_count == 1
 
 
 def test_wrappers_leave_names_alone():

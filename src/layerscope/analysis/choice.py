@@ -9,11 +9,15 @@ from ..sites import suggestion
 from ..summary import Summary
 
 
-def require_records(history: History) -> None:
+def require_history(history: History) -> None:
     if not isinstance(history, History):
         raise TypeError(
             f"expected a History, such as monitor.history(), got {type(history).__name__}"
         )
+
+
+def require_records(history: History) -> None:
+    require_history(history)
     if not history:
         raise ValueError(
             f"the history is empty: no watched module ran in {history.mode} mode. Call watch() "

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..notices import first_line, warn
+from ..notices import first_line, report_damage, warn
 from ..sites import shown, suggestion
 from . import call_files
 from .differences import Difference, first_difference
@@ -174,5 +174,5 @@ def load_capture(path: str | os.PathLike[str]) -> Any:
         try:
             calls._add_file(file)
         except call_files.DAMAGE as error:
-            warn(f"leaving out {file}, which is damaged: {first_line(error)}")
+            report_damage(file, error)
     return calls

@@ -2,12 +2,27 @@ DTYPES: list[str]
 INSTRUCTION_SETS: list[str]
 CUDA_ARCHITECTURES: list[int]
 ROW_OFFSETS: dict[str, int]
+CHANNEL_OFFSETS: dict[str, int]
 MAX_BINS: int
 SCRATCH_BYTES: int
 OPENMP: bool
 
 def row_words(bins: int, /) -> int: ...
 def move_rows(target: int, source: int, size: int, /) -> None: ...
+def add_channels(
+    data: int,
+    dtype: int,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    channels: int,
+    stride: int,
+    totals: int,
+    enabled: int,
+    threads: int,
+    device: int,
+    stream: int,
+    /,
+) -> None: ...
 def instruction_set() -> str: ...
 def select_instruction_set(name: str, /) -> None: ...
 def range_is_usable(bins: int, lo: float, hi: float, float64: bool, /) -> bool: ...

@@ -45,6 +45,10 @@ def has_device_kernel(device: torch.device) -> bool:
     return not reason
 
 
+def is_native(device: torch.device) -> bool:
+    return not _cpu_falls_back if device.type == "cpu" else has_device_kernel(device)
+
+
 def stream_key(device: torch.device) -> object:
     """Tells the streams of a device apart."""
     if device.type == "cuda":
@@ -80,7 +84,7 @@ class RowWriter:
         self._launch: tuple[int, int, int] | None = None
         self.add_cpu = None
         """The CPU kernel itself, if it is the one in use, for callers that count nanoseconds."""
-        if _cpu_falls_back if row.is_cpu else not has_device_kernel(row.device):
+        if not is_native(row.device):
             return
         addresses = (0 if scalar is None else scalar.data_ptr() for scalar in (factor, enabled))
         self._target = _native.Target(row.data_ptr(), *binning, *addresses)

@@ -42,6 +42,26 @@ def accumulate(
             row += counts
 
 
+def add_channels(
+    x: torch.Tensor, dim: int, totals: torch.Tensor, offsets: dict[str, int], stamp: torch.Tensor
+) -> None:
+    real = rows.moment_dtype(x.device)
+    with unobserved():
+        on = stamp > 0
+        x = x.detach().movedim(dim, 0).unsqueeze(-1)
+        longest = 1 + x.shape[1:].index(max(x.shape[1:]))
+        for piece in x.chunk(x.numel() // _PIECE + 1, longest):
+            values = piece.to(real).flatten(1)
+            finite, nonzero = values.isfinite(), (values != 0).sum(1) * on
+            column = {name: totals[:, offset] for name, offset in offsets.items()}
+            column["count"] += on * values.shape[1]
+            column["finite"] += finite.sum(1) * on
+            column["nonzero"] += nonzero
+            column["last_active"].copy_(column["last_active"].where(nonzero == 0, stamp))
+            squares = totals.view(real).view(*totals.shape, -1)[:, offsets["squares"], 0]
+            squares += values.where(finite & on, 0).square().sum(1)
+
+
 def own_range_histogram(x: torch.Tensor, bins: int) -> torch.Tensor:
     """The counts of the finite values between their own extremes, as torch.histc takes them."""
     with unobserved():

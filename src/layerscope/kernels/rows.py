@@ -24,12 +24,15 @@ def moment_dtype(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 
 
+def as_reals(words: Array, dtype: torch.dtype) -> Array:
+    if dtype == torch.float64:
+        return words.view(np.float64)
+    return words.view(np.float32)[..., ::2].astype(np.float64)
+
+
 def read_rows(rows: Array, binning: Binning, moments: torch.dtype = torch.float64) -> Summary:
     """A view of rows on the host, with any leading axes."""
-    if moments == torch.float64:
-        reals = rows.view(np.float64)
-    else:
-        reals = rows.view(np.float32)[..., ::2].astype(np.float64)
+    reals = as_reals(rows, moments)
     fields = {name: reals[..., OFFSETS[name]] for name in MOMENTS}
     fields |= {name: rows[..., OFFSETS[name]] for name in TALLIES}
     fields[FAULT_RANK] = np.zeros(rows.shape[:-1], np.int32)

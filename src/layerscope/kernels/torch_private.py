@@ -160,7 +160,8 @@ def mark_static_address(x: torch.Tensor) -> None:
 def in_backward_of_several_outputs() -> bool:
     """Whether a compiled graph's backward is running in which some output may have been unused."""
     function = getattr(torch._C._current_autograd_node(), "_forward_cls", None)
-    return len(getattr(getattr(function, "metadata", None), "traced_tangents", ())) > 1
+    outputs = getattr(getattr(function, "metadata", None), "output_info", ())
+    return sum(output.requires_grad for output in outputs) > 1
 
 
 def in_custom_function() -> bool:

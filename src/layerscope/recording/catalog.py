@@ -26,17 +26,17 @@ class Catalog:
         self.compiled_gradients: set[Site] = set()
         """Those from graphs with several outputs."""
         self._alive: set[Site] = set()
-        self._rank: int | None = None
-        self._peers: frozenset[int] = frozenset()
+        self.rank: int | None = None
+        self.peers: frozenset[int] = frozenset()
 
     def learn_ranks(self) -> None:
         """Called from the training thread once the model runs, and so has been parallelized."""
         if distributed.is_running():
-            self._rank = distributed.rank()
-            self._peers = distributed.tensor_parallel_peers(self.model)
+            self.rank = distributed.rank()
+            self.peers = distributed.tensor_parallel_peers(self.model)
 
     def describe(self, history: History) -> History:
-        groups = {site: self._replica_group(site) for site in history if self._rank is not None}
+        groups = {site: self._replica_group(site) for site in history if self.rank is not None}
         known = {site: group for site, group in groups.items() if group is not None}
         return dataclasses.replace(
             history, _watched=self.watched, module_types=self.module_types, _replica_groups=known
@@ -46,16 +46,16 @@ class Catalog:
         """Among which ranks a site may be repeated, where its placements do not tell."""
         if site in self.meshes:
             mesh = self.meshes[site]
-            if mesh is None or self._peers <= distributed.ranks_of(mesh):
+            if mesh is None or self.peers <= distributed.ranks_of(mesh):
                 return None
         elif site.kind in PARAMETER_KINDS:
             return 0  # among all of them
-        return min(self._peers, default=None)
+        return min(self.peers, default=None)
 
     def vet(self, part: History) -> History:
         """Notes the rank, and drops the gradients that torch.compile made up."""
-        if self._rank is not None:
-            note_rank(part._table, self._rank)
+        if self.rank is not None:
+            note_rank(part._table, self.rank)
         doubtful = np.array([s in self.compiled_gradients and s not in self._alive for s in part])
         if not doubtful.any():
             return part

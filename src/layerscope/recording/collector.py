@@ -4,25 +4,22 @@ from __future__ import annotations
 
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TYPE_CHECKING
 
 from ..history import MODES, History
 from .archive import Archive
 from .batch import Batch
 from .catalog import Catalog
-
-if TYPE_CHECKING:
-    from .scribe import Scribe
+from .scribe import Scribe
 
 _MAX_BACKLOG = 3  # batches on the host that the thread has not filed yet
 
 
 class Collector:
-    def __init__(self, catalog: Catalog, budget: int, scribe: Scribe | None) -> None:
+    def __init__(self, catalog: Catalog, budget: int) -> None:
         self.archives = {mode: Archive(budget) for mode in MODES}
         """To be used after `drain` only."""
         self._catalog = catalog
-        self._scribe = scribe
+        self.scribes: list[Scribe] = []
         self._in_flight: deque[Batch] = deque()
         self._backlog: deque[Future[None]] = deque()
         self._thread = ThreadPoolExecutor(1, "layerscope")  # starts with its first job
@@ -56,5 +53,5 @@ class Collector:
     def _file(self, batch: Batch) -> None:
         for part in self.read(batch):
             self.archives[part.mode].add(part)
-            if self._scribe:
-                self._scribe.add(part)
+            for scribe in self.scribes:
+                scribe.add(part)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import os
 import sys
@@ -12,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from ..channels import merge_ranks
 from ..history import History
 from ..kernels.torch_private import is_tensor_parallel, local_shard
 from ..merging import ReplicaFilter, absorb, outline, room_for
@@ -89,4 +91,4 @@ def gather(history_in: Callable[[str | None], History], mode: str | None, group:
         dist.broadcast_object_list(box, group=group, group_src=turn)
         replicas.erase_replicas(box[0])
         absorb(merged, box[0])
-    return merged
+    return dataclasses.replace(merged, channels=merge_ranks(part.channels for part in outlines))

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import atexit
 import types
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch.utils.hooks import RemovableHandle
@@ -15,12 +14,10 @@ from ..kernels.torch_private import never_a_compiled_frame
 from . import distributed
 from .batch import SKIPPED
 from .hooks import NamedTap, NotCopied
+from .outlets import Outlets
 from .parameters import ParameterTap
 from .probe import Probe
 from .recorder import Recorder
-
-if TYPE_CHECKING:
-    from .journal import Journal
 
 _STATE_VERSION = 1
 
@@ -34,19 +31,17 @@ class Monitor:
         handles: list[RemovableHandle],
         named: NamedTap,
         parameters: ParameterTap | None,
-        journal: Journal | None,
+        outlets: Outlets,
     ) -> None:
         self._recorder = recorder
         self._handles = handles
         self._named = named
         self._parameters = parameters
-        self._journal = journal
+        self._outlets = outlets
         self._skipped = Probe(recorder, SKIPPED)
         self._taken_names = frozenset(
             n for n, kind in recorder.catalog.watched if kind == "activation"
         )
-        if journal:
-            atexit.register(self.close)
 
     def step(self) -> None:
         """Ends the step. It never waits for the device, and does nothing after `close`."""
@@ -55,8 +50,7 @@ class Monitor:
         recorder = self._recorder
         if recorder.closed:
             return
-        if self._journal:
-            self._journal.before_step_ends()
+        self._outlets.before_step_ends()
         if self._parameters:
             self._parameters.end_step()
         for flag in recorder.loss_scale.end_step() if recorder.loss_scale else ():
@@ -95,8 +89,18 @@ class Monitor:
 
     def flush(self) -> None:
         """With a `path`, waits until all ended steps are safely on the disk, or warns."""
-        if self._journal and not self._recorder.closed:
-            self._journal.flush()
+        if not self._recorder.closed:
+            self._outlets.flush()
+
+    def subscribe(self, listener: Callable[[History], object]) -> None:
+        """Has a background thread pass this rank's ended steps to `listener`, a few at a time.
+
+        That happens about every 15 seconds, and at `flush` and `close`. If it raises there is a
+        warning, and it gets those steps again.
+        """
+        if self._recorder.closed:
+            raise ValueError("this monitor is closed; call watch() again")
+        self._outlets.add(getattr(listener, "__qualname__", "a subscriber"), listener)
 
     def state_dict(self) -> dict[str, int]:
         """What to keep in a checkpoint. It flushes, so that the run is whole up to there."""
@@ -112,8 +116,7 @@ class Monitor:
         if self._recorder.closed:
             raise ValueError("this monitor is closed; call watch() again")
         step = whole_number("step", state["step"], least=0)
-        if self._journal:
-            self._journal.resume(step)
+        self._outlets.resume(step)
         self._recorder.go_to(step)
 
     def close(self) -> None:
@@ -121,8 +124,7 @@ class Monitor:
         while self._handles:
             self._handles.pop().remove()
         if not self._recorder.closed:
-            atexit.unregister(self.close)
-            (self._journal or self._recorder).close()
+            self._outlets.close()
 
     def __enter__(self) -> Monitor:
         return self

@@ -33,6 +33,8 @@ class Pool:
         self, device: torch.device, binning: Binning, page_rows: int, buffer_bytes: int
     ) -> None:
         self.device = device
+        self.companions: list[torch.Tensor] = []
+        """Other memory that a captured graph writes to, which must live as long as the rows."""
         self._binning = binning
         self._page_rows = page_rows
         self._buffer_bytes = buffer_bytes
@@ -42,9 +44,9 @@ class Pool:
         self._spare: deque[torch.Tensor] = deque(maxlen=2)
         self._streams: set[torch.Stream] = set()
         self._settled: torch.Event | None = None  # after the last write that was not a kernel's
-        self._is_enabled = True
+        self._stamp = 0
         with unobserved():
-            self._enabled = torch.ones((), dtype=torch.int32, device=device)
+            self.enabled = torch.zeros((), dtype=torch.int32, device=device)
             self.factors = {
                 kind: torch.ones((), dtype=torch.float32, device=device)
                 for kind in ("gradient", "weight_gradient")
@@ -67,7 +69,7 @@ class Pool:
         page = self._pages[-1]
         with unobserved():
             row = page.rows[page.used]
-        enabled = self._enabled if self.device.type == "cuda" else None
+        enabled = self.enabled if self.device.type == "cuda" else None
         writer = dispatch.RowWriter(row, self._binning, self.factors.get(owner.site.kind), enabled)
         page.used += 1
         self._owners.append(owner)
@@ -90,12 +92,12 @@ class Pool:
     def keep_forever(self) -> None:
         _captured.add(self)
 
-    def enable(self, on: bool) -> None:
-        """Switches the kernels that a CUDA graph replays, where no Python can skip them."""
-        if on != self._is_enabled and self.device.type == "cuda":
-            self._is_enabled = on
+    def enable(self, stamp: int) -> None:
+        """Tells the kernels 1 + the step, or 0 to do nothing: a graph's replay runs no Python."""
+        if stamp != self._stamp:
+            self._stamp = stamp
             with self.between_kernels():
-                self._enabled.fill_(int(on))
+                self.enabled.fill_(stamp)
 
     def end_step(self, step: int) -> list[Batch]:
         """Copies the live rows to the buffer and resets them. Returns the buffers that are done."""

@@ -19,12 +19,13 @@ from .recorder import Recorder
 
 
 class Probe:
-    __slots__ = ("_add_cpu", "_loss_scale", "_recorder", "_writers", "owner")
+    __slots__ = ("_add_cpu", "_channels", "_loss_scale", "_recorder", "_writers", "owner")
 
     def __init__(self, recorder: Recorder, owner: Owner) -> None:
         self.owner = owner
         self._recorder = recorder
         self._loss_scale = recorder.loss_scale if owner.site.kind == "gradient" else None
+        self._channels = recorder.channels if owner.site.kind == "activation" else None
         self._writers: dict[tuple[torch.device, object], RowWriter] = {}
         self._add_cpu: Callable[..., None] | None = None
 
@@ -52,12 +53,14 @@ class Probe:
             self.record(gradient)
 
     def _record_any(self, x: Tensor) -> None:
+        whole = x
         if is_dtensor(x):
             self._recorder.catalog.meshes[self.owner.site] = x.device_mesh  # type: ignore[attr-defined]
             if (shard := own_part(x)) is None:
                 return
             x = shard
-        for part in readable_parts(x):
+        parts = readable_parts(x)
+        for part in parts:
             device = part.device
             writer = self._writer(device)
             if self._loss_scale:
@@ -65,13 +68,15 @@ class Probe:
             if device.type == "cuda" and cuda.is_capturing():
                 self._recorder.pool(device).keep_forever()
             writer.add(part)
+        if self._channels and len(parts) == 1 and not x.is_nested:
+            self._channels.add(self.owner, parts[0], whole, self._recorder.pool(device))
 
     def _writer(self, device: torch.device) -> RowWriter:
         key = device, stream_key(device)
         writer = self._writers.get(key)
         if writer is None:
             writer = self._writers[key] = self._recorder.new_writer(self.owner, device)
-            if writer.add_cpu and not self._loss_scale:
+            if writer.add_cpu and not (self._loss_scale or self._channels):
                 self._add_cpu = writer.add_cpu
         return writer
 

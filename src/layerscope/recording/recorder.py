@@ -17,6 +17,7 @@ from ..notices import warn
 from ..sites import Site
 from .batch import Batch, Owner
 from .catalog import Catalog
+from .channel_book import ChannelBook
 from .collector import Collector
 from .pool import Pool
 from .scaling import LossScale
@@ -31,10 +32,12 @@ class Recorder:
         every: int,
         buffer_bytes: int,
         loss_scale: LossScale | None,
+        channels: ChannelBook | None,
     ) -> None:
         self.catalog = catalog
         self.binning = binning
         self.loss_scale = loss_scale
+        self.channels = channels
         self.step = 0
         self.on = True
         """Whether this step is recorded."""
@@ -44,7 +47,7 @@ class Recorder:
         self._pools: dict[torch.device, Pool] = {}
         self._every = every
         self._buffer_bytes = buffer_bytes
-        self._collector = collector
+        self.collector = collector
         self._warned: set[Site] = set()
         self._lock = threading.RLock()
 
@@ -63,6 +66,8 @@ class Recorder:
             self._pools.setdefault(
                 device, Pool(device, self.binning, page_rows, self._buffer_bytes)
             )
+            if self.channels:
+                self.channels.reserve(self._pools[device])
             self._switch()
             return self._pools[device]
 
@@ -80,27 +85,33 @@ class Recorder:
 
     def end_step(self) -> None:
         with self._lock:
-            self._collector.receive(self._advance())
+            self.collector.receive(self._advance())
 
     def send_ended_steps(self) -> None:
         """From a timer, so that they reach the disk even if the training hangs."""
         if self._lock.acquire(blocking=False):
             try:
                 if not self.closed:
-                    self._collector.receive(self._ended_steps())
+                    self.collector.receive(self._ended_steps())
             finally:
                 self._lock.release()
 
     def drain(self) -> None:
         """Waits until every ended step is on the host."""
         with self._lock:
-            self._collector.drain(self._ended_steps())
+            self.collector.drain(self._ended_steps())
+
+    def skip_to(self, step: int) -> None:
+        """Between steps, for a trainer whose own count has moved on by more than one."""
+        with self._lock:
+            self.step = max(self.step, step)
+            self._switch()
 
     def go_to(self, step: int) -> None:
         """Forgets `step` and those after it, which are about to be repeated."""
         with self._lock:
             self.drain()
-            for archive in self._collector.archives.values():
+            for archive in self.collector.archives.values():
                 archive.drop_from(step)
             self.step = step
             self._switch()
@@ -109,11 +120,12 @@ class Recorder:
         with self._lock:
             open_step = [batch for pool in self._pools.values() for batch in pool.peek(self.step)]
             self.drain()
-            parts = {name: archive.parts for name, archive in self._collector.archives.items()}
+            parts = {name: archive.parts for name, archive in self.collector.archives.items()}
             fired = list(self.catalog.fired)
+            channels = self.channels.read() if self.channels else {}
         for batch in open_step:
             batch.has_arrived(wait=True)
-            for part in self._collector.read(batch):
+            for part in self.collector.read(batch):
                 parts[part.mode].append(part)
         mode = mode or ("eval" if parts["eval"] and not parts["train"] else "train")
         # An empty part at the front sets the order, which no one device's part knows.
@@ -122,7 +134,8 @@ class Recorder:
         front = dataclasses.replace(
             empty_history(self.binning.bins, self.binning.range, mode), _sites=order
         )
-        return self.catalog.describe(merge([front, *parts[mode]]))
+        history = self.catalog.describe(merge([front, *parts[mode]]))
+        return dataclasses.replace(history, channels=channels.get(mode, {}))
 
     def close(self) -> None:
         """Ends the open step and moves everything to the host."""
@@ -130,8 +143,8 @@ class Recorder:
             full = self._advance()
             self.closed = True
             self._switch()
-            self._collector.drain(full + self._ended_steps())
-            self._collector.close()
+            self.collector.drain(full + self._ended_steps())
+            self.collector.close()
             self._pools = {}
 
     def _advance(self) -> list[Batch]:
@@ -147,5 +160,8 @@ class Recorder:
     def _switch(self) -> None:
         self.on = not self.closed and self.step % self._every == 0
         self.awake = self.on or (not self.closed and any(d.type == "cuda" for d in self._pools))
-        for pool in self._pools.values():
-            pool.enable(self.on)
+        for device, pool in self._pools.items():
+            if self.channels:
+                pool.enable(self.step + 1 if self.on else 0)
+            elif device.type == "cuda":
+                pool.enable(int(self.on))

@@ -1,4 +1,4 @@
-"""The background thread that takes ended steps to a run directory."""
+"""The background thread that takes ended steps to a run directory or a dashboard."""
 
 from __future__ import annotations
 
@@ -9,23 +9,26 @@ from collections.abc import Callable
 from ..history import MODES, History
 from ..merging import merge
 from ..notices import first_line, warn
-from ..storage.directory import FILE_CELLS, RunDirectory
 from .archive import Archive
 
 PERIOD = 10.0  # seconds between writes
 _PATIENCE = 5.0  # how long the training waits, once, for a disk that has stopped answering
 _FLUSH_PATIENCE = 120.0
+_MAX_CELLS = 1 << 16  # sites times steps, in one write
 
 
 class Scribe:
     """While the disk fails, steps wait within a budget, merging into windows if they must."""
 
     def __init__(
-        self, directory: RunDirectory, budget: int, describe: Callable[[History], History]
+        self,
+        label: str,
+        write: Callable[[History], object],
+        flushed: Callable[[], object],
+        budget: int,
     ) -> None:
-        self.directory = directory
+        self._label, self._write, self._flushed = label, write, flushed
         self._budget = budget
-        self._describe = describe
         self._waiting = {mode: Archive(budget) for mode in MODES}
         self._in_hand: deque[History] = deque()  # the thread's alone
         self._changed = threading.Condition()
@@ -42,7 +45,7 @@ class Scribe:
 
         with self._changed:
             if not self._changed.wait_for(has_room, _PATIENCE):
-                self._failure = "the disk does not answer"
+                self._failure = "it does not answer"
             self._waiting[part.mode].add(part)
             self._changed.notify_all()
 
@@ -52,7 +55,7 @@ class Scribe:
             self._stopping = stop
             self._changed.notify_all()
             if not self._changed.wait_for(lambda: self._answered == self._asked, _FLUSH_PATIENCE):
-                self._failure = "the disk does not answer"
+                self._failure = "it does not answer"
         self._reported = False
         self.report_failure()
 
@@ -62,8 +65,8 @@ class Scribe:
         self._reported = failure is not None
         if failure and not reported:
             warn(
-                f"cannot write to {self.directory.path}: {failure}. The training goes on; steps "
-                "stay in memory, and are written if the disk comes back"
+                f"cannot write to {self._label}: {failure}. The training goes on; steps "
+                "stay in memory, and are written if it recovers"
             )
 
     def _is_due(self) -> bool:
@@ -88,7 +91,7 @@ class Scribe:
             except Exception as error:
                 failure = first_line(error)
             if asked > self._answered:
-                self.directory.seal()
+                self._flushed()
             with self._changed:
                 self._failure, self._answered = failure, asked
                 self._changed.notify_all()
@@ -99,10 +102,10 @@ class Scribe:
         while self._in_hand:
             parts, cells = [], 0
             for part in self._in_hand:
-                if cells >= FILE_CELLS or part.mode != self._in_hand[0].mode:
+                if cells >= _MAX_CELLS or part.mode != self._in_hand[0].mode:
                     break
                 parts.append(part)
                 cells += len(part) * len(part.steps)
-            self.directory.append(self._describe(merge(parts)))
+            self._write(merge(parts))
             for _ in parts:
                 self._in_hand.popleft()

@@ -13,12 +13,14 @@ from torch.optim import Optimizer
 
 from ..history import whole_number
 from ..kernels.binning import checked_binning
-from ..sites import MODULE_KINDS, PARAMETER_KINDS, Site, checked_kinds
+from ..sites import FROZEN, MODULE_KINDS, PARAMETER_KINDS, Site, checked_kinds
 from . import compiled
 from .catalog import Catalog
+from .channel_book import ChannelBook, ChannelChoice
 from .collector import Collector
 from .hooks import InputTap, NamedTap, OutputTap
 from .monitor import Monitor
+from .outlets import Outlets
 from .parameters import ParameterTap
 from .recorder import Recorder
 from .scaling import LossScale
@@ -35,6 +37,7 @@ def watch(
     bins_range: tuple[float, float] = (-10, 10),
     optimizer: Optimizer | Sequence[Optimizer] | None = None,
     scaler: torch.amp.GradScaler | None = None,
+    channels: ChannelChoice = False,
     path: str | os.PathLike[str] | None = None,
     buffer_bytes: int = 16 << 20,
     history_bytes: int = 512 << 20,
@@ -51,6 +54,8 @@ def watch(
         bins_range: The histogram's range. Values outside it are clamped into the end bins.
         optimizer: One or several, whose steps "weight_gradient" and "update" follow.
         scaler: With it, gradients are recorded unscaled and skipped steps are marked.
+        channels: True also keeps each activation's non-zero count and RMS by channel. In its
+            place, give the channels' dimension, or a dict of those by name or glob.
         path: A directory that every recorded step is written to, for `load`.
         buffer_bytes: Device memory for ended steps, which move to the host when it is full.
         history_bytes: Host memory for each mode's history. Past it, the oldest steps merge.
@@ -69,20 +74,11 @@ def watch(
     chosen = select(model, modules)
     catalog, places = _catalog(model, chosen, modules is None, kinds)
 
-    scribe = journal = None
-    if path is not None:  # these bring in pyarrow
-        from ..storage.directory import RunDirectory
-        from .journal import Journal
-        from .scribe import Scribe
-
-        scribe = Scribe(
-            RunDirectory(path), max(history_bytes // 2, 8 * buffer_bytes), catalog.describe
-        )
+    book = None if channels is False else ChannelBook(catalog, chosen, channels)
     recorder = Recorder(
-        catalog, Collector(catalog, history_bytes, scribe), binning, every, buffer_bytes, loss_scale
+        catalog, Collector(catalog, history_bytes), binning, every, buffer_bytes, loss_scale, book
     )
-    if scribe:
-        journal = Journal(recorder, scribe)
+    outlets = Outlets(recorder, path, max(history_bytes // 2, 8 * buffer_bytes))
 
     compiled.prepare()
     home = _device_of(model, torch.device("cpu"))
@@ -98,7 +94,7 @@ def watch(
     parameters = ParameterTap(recorder, places, kinds) if places else None
     if parameters:
         handles += parameters.attach(optimizers)
-    return Monitor(recorder, handles, NamedTap(recorder, "", home), parameters, journal)
+    return Monitor(recorder, handles, NamedTap(recorder, "", home), parameters, outlets)
 
 
 def _catalog(
@@ -114,6 +110,8 @@ def _catalog(
             f"the chosen modules have no parameters, so {', '.join(kinds)} has no site"
         )
     types = {name: type(module).__name__ for name, module in chosen.items()}
+    for name, (module, attribute) in places.items():
+        types[name] = "Parameter" if getattr(module, attribute).requires_grad else FROZEN
     return Catalog(unwrapped(model), watched, types), places
 
 

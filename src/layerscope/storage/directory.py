@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import os
 import secrets
+from collections.abc import Mapping
 from pathlib import Path
 
+from ..channels import Channels
 from ..history import History
 from ..merging import merge
 from ..notices import first_line, warn
+from ..sites import Site
 from ..summary import Summary, require_same_edges
-from . import parquet
+from . import channel_files, parquet
 
-FILE_CELLS = 1 << 16  # sites times steps
+_FULL_FILE = 1 << 15  # sites times steps
 
 
 class RunDirectory:
@@ -63,8 +66,11 @@ class RunDirectory:
             self._next_number += 1
         parquet.write(file, history, self._rank)
         self._growing[history.mode] = file, history
-        if len(history.steps) * len(history) >= FILE_CELLS // 2:
+        if len(history.steps) * len(history) >= _FULL_FILE:
             del self._growing[history.mode]
+
+    def write_channels(self, mode: str, channels: Mapping[Site, Channels]) -> None:
+        channel_files.write(self.path, self._rank, self._token, mode, channels)
 
     def seal(self) -> None:
         """Later steps go to new files."""

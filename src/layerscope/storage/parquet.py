@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 
 from ..history import History, empty_history
 from ..sites import Site
-from ..summary import COUNTS, HISTOGRAMS, MOMENTS, Array, blank, note_rank
+from ..summary import COUNTS, FAULT_RANK, HISTOGRAMS, MOMENTS, Array, blank, note_rank
 from .files import write_atomically
 
 VERSION = 1
@@ -49,12 +49,16 @@ def run_files(folder: Path) -> list[tuple[int, int, Path]]:
     return sorted((int(match[1]), int(match[2]), path) for match, path in found if match)
 
 
+def as_table(history: History) -> pa.Table:
+    return pa.table({name: _to_arrow(values) for name, values in history._long_columns().items()})
+
+
 def write(path: Path, history: History, rank: int) -> None:
-    columns = history._long_columns()
-    arrays = {name: _to_arrow(values) for name, values in columns.items()}
-    table = pa.table({"rank": np.full(len(columns["step"]), rank, np.int32), **arrays})
+    table = as_table(history)
+    table = table.add_column(0, "rank", pa.array(np.full(len(table), rank, np.int32)))
     description = {
         "rank": rank,
+        "names_rank": bool(history._table._fields[FAULT_RANK].any()),
         "mode": history.mode,
         "bins": history._table.bins,
         "bins_range": history._table.bins_range,
@@ -136,7 +140,8 @@ def read(path: Path) -> History:
         )
     for name in MOMENTS:
         cells._fields[name][index] = np.where(stored["finite"], stored[name], 0)
-    note_rank(cells, description["rank"])
+    if description["rank"] or description["names_rank"]:
+        note_rank(cells, description["rank"])
     return dataclasses.replace(history, _table=cells)
 
 

@@ -13,10 +13,10 @@ import numpy as np
 
 from ..history import History, Steps, check_mode, in_steps, whole_number
 from ..merging import ReplicaFilter, absorb, entries, room_for
-from ..notices import first_line, warn
+from ..notices import report_damage
 from ..sites import Names, Site, chosen_sites, suggestion
 from ..summary import blank
-from . import parquet
+from . import channel_files, parquet
 
 _AUTO_BYTES = 1 << 30
 
@@ -79,7 +79,7 @@ def load(
         try:
             part = parquet.read(file)
         except parquet.DAMAGE as error:
-            _report_damage(file, error)
+            report_damage(file, error)
             continue
         planned = outlines[file]  # a live run's newest file may have grown since
         part = part._take(
@@ -88,7 +88,27 @@ def load(
         replicas.forget_before(int(planned.steps[0]))
         replicas.erase_replicas(part)
         absorb(merged, part)
-    return merged._pruned()
+    channels = channel_files.read_run(Path(path), rank, mode)
+    kept = {site: totals for site, totals in channels.items() if site in wanted}
+    return dataclasses.replace(merged._pruned(), channels=kept)
+
+
+def facts(path: Path) -> dict[str, object]:
+    """What a run holds, from the files' footers alone."""
+    outlines = _outlines(path, None)
+    parts, first = outlines.values(), next(iter(outlines.values()))
+    sites = {site for part in parts for site in part}
+    return {
+        "format": parquet.VERSION,
+        "files": len(outlines),
+        "bytes": sum(file.stat().st_size for file in outlines),
+        "ranks": len({rank for rank, _, _ in parquet.run_files(path)}),
+        "modes": sorted({part.mode for part in parts}),
+        "steps": f"{min(p.steps[0] for p in parts)} to {max(p.last_steps[-1] for p in parts)}",
+        "sites": len(sites),
+        "kinds": sorted({site.kind for site in sites}),
+        "bins": f"{first._table.bins} over {first._table.bins_range}",
+    }
 
 
 def _outlines(folder: Path, rank: int | None) -> dict[Path, History]:
@@ -113,7 +133,7 @@ def _outlines(folder: Path, rank: int | None) -> dict[Path, History]:
         try:
             outline = parquet.read_outline(file)
         except parquet.DAMAGE as error:
-            _report_damage(file, error)
+            report_damage(file, error)
             continue
         like = shared.setdefault((outline._sites, outline._watched), outline)
         outlines[file] = dataclasses.replace(
@@ -160,7 +180,3 @@ def _fitting_window(parts: list[History], window: int | str) -> int:
             f"or pass window={fitting}"
         )
     return window
-
-
-def _report_damage(file: Path, error: Exception) -> None:
-    warn(f"leaving out {file}, which is damaged: {first_line(error)}")

@@ -49,6 +49,18 @@ T atomicAdd(T* address, T amount) {
   return __atomic_fetch_add(address, amount, __ATOMIC_RELAXED);
 }
 
+inline void atomicAdd(double* address, double amount) {
+  double old, sum;
+  __atomic_load(address, &old, __ATOMIC_RELAXED);
+  do sum = old + amount;
+  while (!__atomic_compare_exchange(address, &old, &sum, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED));
+}
+
+template <class T>
+T atomicExch(T* address, T value) {
+  return __atomic_exchange_n(address, value, __ATOMIC_RELAXED);
+}
+
 inline uint4 __ldg(const uint4* address) {
   if (reinterpret_cast<uintptr_t>(address) % 16) abort();  // as a GPU would
   return *address;

@@ -1,0 +1,1 @@
+"""From a History to findings: one file for each family of faults."""

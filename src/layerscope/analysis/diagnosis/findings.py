@@ -1,0 +1,65 @@
+"""What a diagnosis gives, and what it can be told."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+from ...tables import html_table, printable
+
+SEVERITIES = ("error", "warning", "info")
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    """One fault, where and when it began, and a sentence with the evidence and what to try."""
+
+    code: str
+    severity: str
+    name: str
+    kind: str
+    step: int
+    message: str
+    also: tuple[str, ...] = ()
+    """The layers that share or inherit it."""
+    rank: int | None = None
+    """For `non_finite` in a distributed run, a rank on which it arose."""
+
+    def __str__(self) -> str:
+        return f"{self.severity} [{self.code}] {printable(self.message)}"
+
+
+class Findings(list[Finding]):
+    """A list that prints well."""
+
+    def __repr__(self) -> str:
+        return "\n".join(map(str, self)) or "no findings"
+
+    def _repr_html_(self) -> str:
+        rows = [(f.severity, f.code, str(f.step), f.message) for f in self]
+        return html_table(("severity", "code", "step", "finding"), rows)
+
+
+@dataclasses.dataclass(frozen=True)
+class Thresholds:
+    """Where `diagnose` draws its lines. docs/diagnosis.md gives the reason for each."""
+
+    patience: int = 3
+    skipped_steps: int = 30
+    dead_share: float = 0.995
+    dead_channels: float = 0.75
+    saturated_slope: float = 0.15
+    depth_factor: float = 1e3
+    time_factor: float = 1e3
+    huge_rms: float = 1e4
+    spike_factor: float = 8
+    large_update: float = 0.4
+    small_update: float = 1e-6
+    underflow_share: float = 0.1
+    outlier_factor: float = 1e3
+    outlier_channel_factor: float = 20
+
+    def __post_init__(self) -> None:
+        for name, value in dataclasses.asdict(self).items():
+            if not (isinstance(value, int | float) and 0 < value <= math.inf):
+                raise ValueError(f"{name} must be a positive number, got {value!r}")

@@ -1,0 +1,117 @@
+"""Where the first NaN or Inf arose."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+
+import numpy as np
+
+from ...history import History
+from ...sites import FORWARD_KINDS, shown
+from ...summary import FAULT_RANK
+from .findings import Finding, Thresholds
+
+# Given finite values, the backward of these does not give NaN, so it was made behind them.
+_HARMLESS = re.compile(
+    r"Linear|Conv.d|(Leaky)?ReLU6?|GELU|SiLU|Tanh|Sigmoid|Dropout.*|Identity|Flatten|.*Pool.d|"
+    r"Embedding|(Layer|Group|RMS)Norm|BatchNorm.d"
+)
+
+
+def first_non_finite(history: History, limits: Thresholds) -> tuple[Finding, int] | None:
+    """The finding and its entry. In execution order, the first faulty site is the cause."""
+    table, kinds = history._table, np.array([site.kind for site in history])
+    is_forward = np.isin(kinds, FORWARD_KINDS)
+    # -Inf in the forward pass is what a mask looks like.
+    faulty = table.nans + table.pos_infs + table.neg_infs * ~is_forward > 0
+    # An overflow that a GradScaler skips is no fault, unless it has skipped everything for long.
+    stuck = np.logical_and.accumulate(history.skipped[::-1])[::-1]
+    excused = history.skipped & ~(stuck & (stuck.sum() >= limits.skipped_steps))
+    faulty &= ~excused[:, None] | is_forward | (kinds == "weight")
+    if not faulty.any():
+        return None
+    entry = int(faulty.any(axis=1).argmax())
+    # Unless it is new in this very step, as the logarithm of 0 would be.
+    faulty[entry] |= (
+        (table.neg_infs[entry] > 0)
+        & (table.count[:entry] > 0).any(axis=0)
+        & ~table.neg_infs[:entry].any(axis=0)
+    )
+    column, *rest = np.flatnonzero(faulty[entry]).tolist()
+    site, cell = history._sites[column], table[entry, column]
+
+    first, last = history.steps[entry], history.last_steps[entry]
+    rank = int(cell._fields[FAULT_RANK]) - 1
+    when = f"at step {first}" if first == last else f"in steps {first} to {last}"
+    when += f" on rank {rank}" * (rank >= 0)
+    counts = " and ".join(
+        f"{n:,} {what}" for n, what in ((cell.nans, "NaN"), (cell.infs, "Inf")) if n
+    )
+    before = [
+        s
+        for s, n in zip(history._sites[:column], table.count[entry], strict=False)
+        if n and s.kind == site.kind
+    ]
+    name, story = _story(
+        history,
+        site.name,
+        site.kind,
+        before[-1].name if before else None,
+        f"{counts} among {cell.count:,} values",
+    )
+    also = tuple(
+        dict.fromkeys(history._sites[c].name for c in rest if history._sites[c].name != name)
+    )
+    message = f"The first NaN or Inf arose {when}, {story}"
+    if history.skipped[entry] and stuck[entry] and site.kind not in FORWARD_KINDS:
+        message += f" The GradScaler has skipped all {stuck.sum()} recorded steps since."
+    finding = Finding("non_finite", "error", name, site.kind, int(first), message, also)
+    return dataclasses.replace(finding, rank=rank if rank >= 0 else None), entry
+
+
+def _story(
+    history: History, name: str, kind: str, previous: str | None, counts: str
+) -> tuple[str, str]:
+    """The module to blame, and the rest of the sentence."""
+    this, last = shown(name), shown(previous or "")
+    if kind in FORWARD_KINDS:
+        found = (
+            f"in the forward pass: the {'input' if kind == 'input' else 'output'} of {this} has "
+            f"{counts}"
+        )
+        if previous is None:
+            return (
+                name,
+                f"{found}. It is the first watched layer, so check the batch, then its weights.",
+            )
+        return (
+            name,
+            f"{found}, while that of {last} was finite. Look there and in between for a division, "
+            "log, sqrt or overflow.",
+        )
+    if kind != "gradient":
+        return (
+            name,
+            f"in the {kind.replace('_', ' ')} of {this}, which has {counts}. Check that layer's "
+            "backward pass, and the optimizer's epsilon and learning rate.",
+        )
+    found = f"the gradient of {this}'s output has {counts}"
+    if previous is None:
+        return (
+            name,
+            f"in the backward pass, at its very start: {found}. Check the loss function and the "
+            "targets.",
+        )
+    advice = "Look for an operation with an infinite slope, such as sqrt, log or a norm at 0."
+    if _HARMLESS.fullmatch(history.module_types.get(previous, "")):
+        return (
+            name,
+            f"in the backward pass, between {last} and {this}: {found}, while that of {last} was "
+            f"finite. {advice}",
+        )
+    return (
+        previous,
+        f"in the backward pass of {last}: the gradient of its output was finite, but {found}. "
+        f"{advice}",
+    )

@@ -1,0 +1,136 @@
+"""Values that vanish or explode, along the depth or over time, and sudden spikes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ...sites import shown
+from ...summary import Array
+from .evidence import Evidence, lasting_since
+from .findings import Finding, Thresholds
+
+_RECENT = 20
+_LEAST_PAST = 5
+_ADVICE = {
+    "exploding": "Check the initialization and the learning rate, or add normalization.",
+    "vanishing": (
+        "Check the initialization and the nonlinearity, or add residual connections or "
+        "normalization."
+    ),
+}
+
+
+def along_depth(seen: Evidence, limits: Thresholds) -> Iterator[Finding]:
+    """A line is fitted to the logarithms of all layers, so that one odd layer is not a trend."""
+    # A mean loss spreads its gradient over a layer's elements, so for gradients the norm compares.
+    sizes = seen.rms * np.sqrt(seen.table.count) if seen.kind == "gradient" else seen.rms
+    known = sizes > 0
+    logs, layers = np.log10(np.where(known, sizes, 1)), known.sum(axis=1)
+    place = np.where(known, known.cumsum(axis=1) - (layers[:, None] + 1) / 2, 0)
+    decades = (place * logs).sum(axis=1) / np.maximum((place**2).sum(axis=1), 1) * (layers - 1)
+    for code, sign in (("exploding", 1), ("vanishing", -1)):
+        holds = sign * decades >= np.log10(limits.depth_factor)
+        (entry,) = lasting_since(holds[:, None], layers[:, None] >= 3, limits.patience)
+        if entry < 0:
+            continue
+        columns = np.flatnonzero(known[entry])
+        path = sign * (logs[entry, columns] - logs[entry, columns[0]])
+        rises, end = np.diff(path, prepend=0), int(path.argmax())
+        start = int(
+            rises.argmax() if rises.max() > path[end] / 2 else (path >= min(1, path[end])).argmax()
+        )
+        first, last = columns[0], columns[end]
+        message = (
+            f"The {seen.kind}s are {code} along the depth since step {seen.steps[entry]}, from "
+            f"{seen.called(columns[start])} on: "
+            f"their RMS goes from {seen.rms[entry, first]:.2g} at {shown(seen.names[first])} to "
+            f"{seen.rms[entry, last]:.2g} at {shown(seen.names[last])}. {_ADVICE[code]}"
+        )
+        yield seen.finding(
+            code, "warning", columns[start], entry, message, columns[start:][path[start:] >= 1]
+        )
+
+
+def over_time(seen: Evidence, limits: Thresholds) -> Iterator[Finding]:
+    """Gradients that only shrink are left alone: that is what convergence looks like."""
+    rms, known = seen.rms, seen.rms > 0
+    start = rms[known.argmax(axis=0), np.arange(len(seen.names))]
+    # The floor excuses layers that start near zero, and grow to an ordinary size.
+    floor = 1 if seen.kind == "gradient" else 100
+    tests = {
+        "exploding": (rms > limits.huge_rms) | (rms > np.maximum(start * limits.time_factor, floor))
+    }
+    if seen.kind == "activation":
+        tests["vanishing"] = rms < start / limits.time_factor
+    for code, holds in tests.items():
+        # Values that outgrow float32 leave few entries to be patient with.
+        patience = 1 if code == "exploding" and seen.is_cut_short else limits.patience
+        onsets = lasting_since(holds, known, patience)
+        if not (onsets >= 0).any():
+            continue
+        affected = np.flatnonzero(onsets >= 0)
+        for column in affected:  # back to where it had moved tenfold
+            ratio = rms[: onsets[column] + 1, column] / start[column]
+            near = np.flatnonzero((ratio > 0.1) & (ratio < 10))
+            onsets[column] = min(near[-1] + 1, onsets[column]) if len(near) else onsets[column]
+        # Layers behind the cause may cross that line a little sooner than it does.
+        column = affected[(onsets[affected] <= onsets[affected].min() + 2).argmax()]
+        onsets[column] = onsets[affected].min()
+        now = rms[known[:, column], column][-1]
+        change = (
+            f"went from {start[column]:.2g} to {now:.2g}" if onsets[column] else f"is {now:.2g}"
+        )
+        message = (
+            f"The {seen.kind} of {seen.called(column)} is {code} since step "
+            f"{seen.steps[onsets[column]]}: its RMS {change}. {_ADVICE[code]}"
+        )
+        yield seen.finding(code, "warning", column, onsets[column], message, affected)
+
+
+def spikes(seen: Evidence, limits: Thresholds) -> Iterator[Finding]:
+    """A value far above the site's recent median, and well above its recent peak.
+
+    Gradients swing widely from batch to batch late in a run, so they must top their all-time peak.
+    """
+    rms = seen.rms
+    peak = np.full_like(rms, np.nan)
+    if seen.kind == "gradient":
+        peak[1:] = np.fmax.accumulate(rms)[:-1]
+    else:
+        for lag in range(1, _RECENT + 1):
+            peak[lag:] = np.fmax(peak[lag:], rms[:-lag])
+    has_past = (rms > 0).cumsum(axis=0) > _LEAST_PAST
+    candidates = has_past & (rms > min(3, limits.spike_factor) * peak) & (peak > 0)
+    origins: dict[int, list[tuple[int, Array, float]]] = {}
+    previous = -2
+    for entry in np.flatnonzero(candidates.any(axis=1)):
+        columns = np.flatnonzero(candidates[entry])
+        usual = np.nanmedian(rms[max(entry - _RECENT, 0) : entry, columns], axis=0)
+        jumped = rms[entry, columns] > limits.spike_factor * usual
+        if jumped.any() and seen.kind == "gradient":
+            # One that stays within its branch is a branch that has begun to learn.
+            behind = slice(columns[jumped][0], None)
+            jumped &= (rms[entry, behind] > 2 * peak[entry, behind]).mean() > 0.5
+        if jumped.any():
+            if entry > previous + 1:  # else the last spike goes on
+                origins.setdefault(columns[jumped][0], []).append(
+                    (entry, columns[jumped], usual[jumped][0])
+                )
+            previous = entry
+    for column, ((entry, affected, usual), *later) in origins.items():
+        again = f", and {len(later)} more times later" * bool(later)
+        message = (
+            f"The {seen.kind} of {seen.called(column)} spiked at step {seen.steps[entry]}{again}: "
+            f"its RMS was {rms[entry, column]:.3g} "
+            f"against a recent {usual:.3g}. Look at that step's batch, and consider gradient "
+            "clipping or a lower learning rate."
+        )
+        # In language models a few massive activations come and go with the text and with dropout.
+        cell = seen.table[entry, column]
+        is_few = cell.count >= 4096 and (cell.absmax / cell.rms) ** 2 > 0.05 * cell.count
+        message += " A handful of values make up most of it." * bool(is_few)
+        yield seen.finding(
+            "spike", "info" if is_few else "warning", column, entry, message, affected
+        )

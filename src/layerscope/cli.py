@@ -1,0 +1,174 @@
+"""The `layerscope` command."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import functools
+import json
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+from tqdm import tqdm
+
+import layerscope
+
+from .history import MODES, History
+from .notices import first_line
+from .sites import KINDS
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns 0; 1 if `diagnose` found an error; 2 if the command could not do its work."""
+    options = _parser().parse_args(arguments)
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: tqdm.write(str(message), sys.stderr)
+        try:
+            return options.run_command(options) or 0
+        except BrokenPipeError:  # the reader, such as `head`, has seen enough
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 0
+        except (OSError, ValueError, MemoryError, ImportError) as error:
+            print(f"layerscope: {first_line(error)}", file=sys.stderr)
+            return 2
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("layerscope", description="Reads a run, live or finished.")
+    parser.add_argument("--version", action="version", version=layerscope.__version__)
+    commands = parser.add_subparsers(required=True, metavar="command")
+
+    choice = argparse.ArgumentParser(add_help=False)
+    choice.add_argument("run", type=Path, help="the directory given to watch(path=...)")
+    choice.add_argument("--name", action="append", help="a site's name or a glob; may be repeated")
+    choice.add_argument("--kind", action="append", choices=KINDS)
+    choice.add_argument("--steps", type=_steps, metavar="START:STOP")
+    choice.add_argument("--rank", type=int, help="one rank alone; by default all are merged")
+    choice.add_argument("--mode", choices=MODES)
+    choice.add_argument("--window", type=int, help="steps that merge into one entry")
+
+    def command(
+        function: object, name: str, text: str, on_run: bool = True
+    ) -> argparse.ArgumentParser:
+        made = commands.add_parser(name, help=text, description=text, parents=[choice] * on_run)
+        made.set_defaults(run_command=function)
+        return made
+
+    command(_summary, "summary", "print each site's totals")
+    diagnose = command(_diagnose, "diagnose", "say what went wrong; exit with 1 on an error")
+    diagnose.add_argument("--json", action="store_true")
+    report = command(_report, "report", "write an HTML report")
+    report.add_argument("-o", "--output", type=Path, default=Path("report.html"))
+    report.add_argument(
+        "--compare", type=Path, metavar="RUN", help="a second run to show beside it"
+    )
+    for one in (diagnose, report):
+        one.add_argument("--threshold", action="append", default=[], metavar="NAME=VALUE")
+    export = command(_export, "export", "write a table, or logs for a dashboard")
+    export.add_argument(
+        "-o", "--output", type=Path, required=True, help="a file, or a directory for logs"
+    )
+    export.add_argument("--format", choices=_FORMATS, help="by default the output's suffix")
+    info = command(_info, "info", "print the kernels in use, or what a run holds", on_run=False)
+    info.add_argument("run", type=Path, nargs="?")
+    return parser
+
+
+_FORMATS = ("csv", "jsonl", "parquet", "tensorboard", "wandb")
+
+
+def _steps(text: str) -> slice:
+    try:
+        start, stop = (int(part) if part else None for part in text.split(":"))
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"expected START:STOP, such as 100:200, got {text!r}"
+        ) from None
+    return slice(start, stop)
+
+
+def _load(options: argparse.Namespace, run: Path, fit: bool = True) -> History:
+    history = layerscope.load(
+        run,
+        rank=options.rank,
+        mode=options.mode,
+        name=options.name or "*",
+        kind=options.kind,
+        steps=options.steps,
+        window=options.window if options.window is not None else "auto" if fit else 1,
+        progress=functools.partial(tqdm, desc="reading", unit=" files", delay=1, leave=False),
+    )
+    if not history:
+        raise ValueError(f"{run} has no records in {history.mode} mode among those sites and steps")
+    if options.window is None and (history.steps < history.last_steps).any():
+        print(
+            "layerscope: some steps are merged into windows; narrow with --steps", file=sys.stderr
+        )
+    return history
+
+
+def _thresholds(options: argparse.Namespace) -> layerscope.Thresholds:
+    defaults, given = dataclasses.asdict(layerscope.Thresholds()), {}
+    for name, _, value in (text.partition("=") for text in options.threshold):
+        try:
+            given[name] = (int if name == "patience" else float)(value)
+            defaults.pop(name)
+        except (KeyError, ValueError):
+            raise ValueError(
+                f"expected NAME=NUMBER with a name among {', '.join(defaults)}"
+            ) from None
+    return layerscope.Thresholds(**given)
+
+
+def _summary(options: argparse.Namespace) -> None:
+    print(_load(options, options.run)._described(None))
+
+
+def _diagnose(options: argparse.Namespace) -> int:
+    findings = layerscope.diagnose(_load(options, options.run), _thresholds(options))
+    print(
+        json.dumps([dataclasses.asdict(f) for f in findings], indent=2)
+        if options.json
+        else findings
+    )
+    return int(any(finding.severity == "error" for finding in findings))
+
+
+def _report(options: argparse.Namespace) -> None:
+    history, other = (run and _load(options, run) for run in (options.run, options.compare))
+    labels = str(options.run), str(options.compare)
+    print(
+        layerscope.report(
+            history, options.output, compare=other, labels=labels, thresholds=_thresholds(options)
+        )
+    )
+
+
+def _export(options: argparse.Namespace) -> None:
+    from .integrations.export import export
+
+    form = options.format or options.output.suffix.lstrip(".").lower()
+    if form not in _FORMATS:
+        raise ValueError(
+            f"cannot tell the format of {options.output}; pass --format with one of "
+            f"{', '.join(_FORMATS)}"
+        )
+    export(
+        _load(options, options.run, fit=False),
+        options.output,
+        form,
+        functools.partial(tqdm, desc="writing", delay=1, leave=False),
+    )
+    print(options.output)
+
+
+def _info(options: argparse.Namespace) -> None:
+    from .storage.reader import facts
+
+    for name, value in (facts(options.run) if options.run else layerscope.info()).items():
+        print(
+            f"{name}: {', '.join(map(str, value)) or 'none' if isinstance(value, list) else value}"
+        )

@@ -1,0 +1,53 @@
+"""What a dashboard is sent for one site and step. Every number in it is finite and fits float32."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ..history import History
+from ..sites import shown
+from ..summary import LOWEST_MAGNITUDE, MAGNITUDE_SLOTS, Array
+
+_LARGEST = float(np.finfo(np.float32).max)
+_LOG2_EDGES = np.arange(MAGNITUDE_SLOTS + 1.0) + LOWEST_MAGNITUDE
+
+
+class Histogram(NamedTuple):
+    counts: Array
+    edges: Array
+
+
+class Entry(NamedTuple):
+    step: int
+    scalars: dict[str, float]
+    histograms: dict[str, Histogram]
+
+
+def entries(history: History, histograms: bool) -> Iterator[Entry]:
+    """Tags read `activation/blocks.3.act/std`, with `eval/` in front for that mode."""
+    prefix = "eval/" * (history.mode == "eval")
+    tags = [f"{prefix}{kind}/{shown(name)}" for name, kind in history]
+    edges = history._table.edges
+    for row, step in enumerate(history.steps.tolist()):
+        cells = history._table[row]
+        count = np.maximum(cells.count, 1)
+        columns = {name: getattr(cells, name) for name in ("mean", "std", "absmax")}
+        columns |= {"zeros": cells.zeros / count, "non_finite": (cells.nans + cells.infs) / count}
+        entry = Entry(step, {}, {})
+        for column in np.flatnonzero(cells.count):
+            for name, values in columns.items():
+                if not np.isnan(value := values[column]):
+                    entry.scalars[f"{tags[column]}/{name}"] = min(
+                        max(float(value), -_LARGEST), _LARGEST
+                    )
+            both = {
+                "values": Histogram(cells.hist[column], edges),
+                "log2_magnitudes": Histogram(cells.magnitudes[column], _LOG2_EDGES),
+            }
+            for name, histogram in both.items():
+                if histograms and histogram.counts.any():
+                    entry.histograms[f"{tags[column]}/{name}"] = histogram
+        yield entry

@@ -1,0 +1,82 @@
+"""Writes a history as a table or as a dashboard's logs, a stretch of steps at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import csv
+import json
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow.parquet as pq
+
+from ..history import History
+from ..storage.files import write_atomically
+from ..storage.parquet import as_table
+
+_CELLS = 20_000
+
+
+def export(
+    history: History, output: Path, form: str, progress: Callable[[Any], Iterable[Any]]
+) -> None:
+    stride = max(_CELLS // len(history), 1)
+    starts = history.steps[::stride].tolist()
+    parts = (
+        history.select(steps=span)
+        for span in progress(list(zip(starts, [*starts[1:], None], strict=True)))
+    )
+    output.parent.mkdir(parents=True, exist_ok=True)
+    if form in ("tensorboard", "wandb"):
+        with _dashboard(form, output) as log:
+            for part in parts:
+                log(part)
+    else:
+        write_atomically(output, lambda draft: _TABLES[form](parts, draft), durable=False)
+
+
+@contextlib.contextmanager
+def _dashboard(form: str, folder: Path) -> Iterator[Callable[[History], None]]:
+    folder.mkdir(exist_ok=True)
+    if form == "tensorboard":
+        from . import tensorboard
+
+        with tensorboard.SummaryWriter(folder) as writer:  # type: ignore[attr-defined]
+            yield lambda part: tensorboard.log(part, writer)
+    else:
+        from . import wandb
+
+        with wandb.wandb.init(dir=folder) as run:  # type: ignore[attr-defined]
+            yield lambda part: wandb.log(part, run)
+
+
+def _records(parts: Iterable[History]) -> Iterator[dict[str, Any]]:
+    """NaN, which JSON lacks, becomes None."""
+    for part in parts:
+        for record in as_table(part).to_pylist():
+            yield {key: None if value != value else value for key, value in record.items()}
+
+
+def _to_csv(parts: Iterable[History], path: Path) -> None:
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.writer(file)
+        for index, record in enumerate(_records(parts)):
+            writer.writerows([record, record.values()][bool(index) :])
+
+
+def _to_jsonl(parts: Iterable[History], path: Path) -> None:
+    with path.open("w", encoding="utf-8") as file:
+        file.writelines(json.dumps(record) + "\n" for record in _records(parts))
+
+
+def _to_parquet(parts: Iterable[History], path: Path) -> None:
+    tables = map(as_table, parts)
+    first = next(tables)
+    with pq.ParquetWriter(path, first.schema, compression="zstd") as writer:
+        writer.write_table(first)
+        for table in tables:
+            writer.write_table(table)
+
+
+_TABLES = {"csv": _to_csv, "jsonl": _to_jsonl, "parquet": _to_parquet}

@@ -1,0 +1,61 @@
+"""What the callbacks for Lightning and the Hugging Face Trainer have in common."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from ..history import History
+from ..recording.monitor import Monitor
+from ..recording.selection import Selector
+from ..recording.watch import watch
+
+
+class FollowsTrainer:
+    def __init__(
+        self,
+        modules: Selector = None,
+        *,
+        on_start: Callable[[Monitor], object] | None = None,
+        **options: Any,
+    ) -> None:
+        """Takes the arguments of `layerscope.watch`, less the model, optimizer and scaler.
+
+        `on_start` gets the monitor when the training begins, to attach a dashboard to it.
+        """
+        inspect.signature(watch).bind(None, modules, optimizer=None, scaler=None, **options)
+        self._modules, self._on_start, self._options = modules, on_start, options
+        self.monitor: Monitor | None = None
+
+    def history(self, mode: str | None = None) -> History:
+        """This rank's records of the latest training. `monitor.gather()` merges all ranks'."""
+        if self.monitor is None:
+            raise ValueError("there is no history yet: the training has not started")
+        return self.monitor.history(mode)
+
+    def _start(self, model: nn.Module, optimizer: Any, scaler: Any, step: int) -> None:
+        self._stop()
+        self.monitor = watch(
+            model, self._modules, optimizer=optimizer, scaler=scaler, **self._options
+        )
+        if step:
+            self.monitor.load_state_dict({"step": step})
+        if self._on_start:
+            self._on_start(self.monitor)
+
+    def _reach(self, step: int) -> None:
+        """The trainer's count stands still while gradients accumulate."""
+        if self.monitor and step > self.monitor._recorder.step:
+            self.monitor.step()
+            self.monitor._recorder.skip_to(step)
+
+    def _flush(self) -> None:
+        if self.monitor:
+            self.monitor.flush()
+
+    def _stop(self) -> None:
+        if self.monitor:
+            self.monitor.close()

@@ -1,0 +1,120 @@
+import pytest
+import torch
+from torch import nn
+
+import layerscope
+from benchmarks import planted
+from layerscope import Thresholds, diagnose
+from tests.analysis.test_plots import history_of
+
+
+@pytest.mark.parametrize("model", planted.MODELS)
+@pytest.mark.parametrize("fault", planted.FAULTS)
+def test_the_first_finding_names_the_planted_cause(fault, model):
+    findings = diagnose(planted.train(model, 0, **planted.FAULTS[fault][2]))
+    assert planted.names_the_cause(fault, findings), findings
+    if "NaN" in fault or fault in ("a layer dies", "one step 50 times too large"):
+        assert findings[0].step == planted.FAULT_STEP
+        assert sum(finding.severity != "info" for finding in findings) == 1, findings
+
+
+@pytest.mark.parametrize("model", planted.MODELS)
+def test_healthy_runs_raise_no_alarm(model):
+    assert planted.alarms(planted.train(model, 0, 150)) == []
+
+
+@pytest.mark.parametrize("name", ["distilgpt2", "resnet-50"])
+def test_fine_tuning_raises_no_alarm(name):
+    history = planted.fine_tune(name, 8)
+    assert planted.alarms(history) == []
+    if name == "distilgpt2":
+        assert any(finding.code == "outliers" for finding in diagnose(history))
+
+
+def codes(history, **thresholds):
+    return [f.code for f in diagnose(history, Thresholds(**thresholds)) if f.severity != "info"]
+
+
+def test_dead_channels_are_counted():
+    findings = diagnose(planted.train("cnn", 0, prepare=planted.kill_channels))
+    assert findings[0].message.startswith("30 of 32 channels of act (ReLU) are dead")
+    assert findings[0].also == ("tap",)
+
+
+def test_a_mask_is_no_fault_and_does_not_take_the_blame():
+    mask = torch.tensor([0.5, -torch.inf])
+    steps = [{"mask": mask, "log": torch.ones(2), "next": torch.ones(2)} for _ in range(4)]
+    assert codes(history_of(steps)) == []
+    steps[3] |= {"log": mask, "next": mask * 0}
+    finding = diagnose(history_of(steps))[0]
+    assert (finding.code, finding.name, finding.step, finding.also) == (
+        "non_finite",
+        "log",
+        3,
+        ("next",),
+    )
+
+
+@pytest.mark.parametrize(
+    ("overflows", "want"), [({0, 1, 7}, []), (set(range(5, 40)), ["non_finite"])]
+)
+def test_skipped_steps_are_no_fault_unless_they_never_end(overflows, want):
+    model, scaler = nn.Linear(4, 4), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with layerscope.watch(model, scaler=scaler) as monitor:
+        for step in range(40):
+            scaler.scale(
+                model(torch.randn(8, 4)).mean() * (torch.inf if step in overflows else 1)
+            ).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+            monitor.step()
+    assert codes(monitor.history()) == want
+
+
+def test_the_rank_is_named(tmp_path, monkeypatch):
+    for rank in range(3):
+        monkeypatch.setenv("RANK", str(rank))
+        with layerscope.watch(model := nn.Identity(), path=tmp_path) as monitor:
+            for step in range(4):
+                model(torch.tensor([torch.nan if step > 2 or (step, rank) == (2, 1) else 1.0]))
+                monitor.step()
+    (finding,) = diagnose(layerscope.load(tmp_path))
+    assert (finding.step, finding.rank) == (2, 1)
+    assert "at step 2 on rank 1" in finding.message
+
+
+def test_precision_and_outliers_are_information():
+    x = torch.cat([torch.full((300,), 1e-9), torch.ones(699), torch.tensor([1e5])])
+    findings = diagnose(history_of([{"a": x}]))
+    assert {(f.code, f.severity) for f in findings} == {("precision", "info"), ("outliers", "info")}
+    assert "0.1% of the non-zero activations of a (Identity) would overflow float16" in str(
+        findings
+    )
+    assert (
+        "30% of the non-zero activations of a (Identity) would underflow to zero in float16"
+        in str(findings)
+    )
+
+
+def test_thresholds_are_adjustable():
+    history = history_of([{"a": torch.tensor([0.0] * 9 + [1.0])}])
+    assert (codes(history), codes(history, dead_share=0.9)) == ([], ["dead"])
+    with pytest.raises(ValueError, match="spike_factor must be"):
+        Thresholds(spike_factor=-1)
+
+
+def test_nothing_recorded_and_any_one_kind():
+    assert codes(layerscope.watch(nn.ReLU()).history()) == ["silent"]
+    history = planted.train("mlp", 0, 12)
+    for kind in planted.KINDS:
+        assert codes(history.select(kind=kind)) == codes(history.select(kind=kind).coarsen(5)) == []
+
+
+def test_printing_keeps_names_as_text():
+    history = history_of([{"<b>\x1b": torch.zeros(2)}])
+    for thing in (history, diagnose(history)):
+        assert "<b>\\x1b" in repr(thing)
+        assert "&lt;b&gt;" in thing._repr_html_()
+    assert "<td>100.0%</td>" in next(iter(history.values()))._repr_html_()

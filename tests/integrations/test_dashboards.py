@@ -1,0 +1,97 @@
+"""What the real TensorBoard and W&B store. W&B runs offline, with its error reporting off."""
+
+import threading
+
+import pytest
+import torch
+import wandb
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import layerscope
+from layerscope.cli import main
+from layerscope.integrations import tensorboard as for_tensorboard
+from layerscope.integrations import wandb as for_wandb
+
+STEPS = [
+    torch.tensor([1.0, 1.0, 4.0]),
+    torch.tensor([torch.nan]),
+    torch.tensor([1e28, -1e28]),
+    torch.tensor([1e300], dtype=torch.float64),
+]
+
+
+@pytest.fixture(autouse=True)
+def _offline(monkeypatch, tmp_path):
+    settings = {"MODE": "offline", "ERROR_REPORTING": "false", "SILENT": "true"}
+    for name, value in (
+        settings | dict.fromkeys(["CONFIG_DIR", "CACHE_DIR", "DATA_DIR"], str(tmp_path))
+    ).items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+
+
+def train(attach, **options):
+    with layerscope.watch(model := torch.nn.Identity(), **options) as monitor:
+        attach(monitor)
+        for x in STEPS:
+            model(x)
+            monitor.step()
+
+
+@pytest.mark.parametrize("live", [True, False])
+def test_tensorboard(tmp_path, live):
+    if live:
+        with for_tensorboard.SummaryWriter(tmp_path / "logs") as writer:
+            train(lambda monitor: for_tensorboard.attach(monitor, writer))
+    else:
+        train(lambda monitor: None, path=tmp_path / "run")
+        assert (
+            main(
+                [
+                    "export",
+                    str(tmp_path / "run"),
+                    "--format",
+                    "tensorboard",
+                    "-o",
+                    str(tmp_path / "logs"),
+                ]
+            )
+            == 0
+        )
+    events = EventAccumulator(str(tmp_path / "logs"), {"histograms": 0}).Reload()
+    assert [(e.step, e.value) for e in events.Scalars("activation/(model)/mean")][:2] == [
+        (0, 2),
+        (2, 0),
+    ]
+    assert [e.value for e in events.Scalars("activation/(model)/non_finite")] == [0, 1, 0, 0]
+    first = events.Histograms("activation/(model)/values")[0].histogram_value
+    assert (first.bucket, first.bucket_limit[0]) == ([2, 0, 0, 0, 0, 0, 1], 1.5)
+
+
+def test_wandb(tmp_path):
+    with wandb.init(dir=tmp_path) as run:
+        train(lambda monitor: for_wandb.attach(monitor, run), bins=4096)
+        assert run.summary["layerscope/step"] == 3
+        assert run.summary["layerscope/activation/(model)/std"] == pytest.approx(2**0.5 * 1e28)
+    (stored,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
+    assert b"log2_magnitudes" in stored.read_bytes()
+
+
+def test_wandb_from_a_run_directory(run_directory, tmp_path):
+    assert (
+        main(["export", str(run_directory), "--format", "wandb", "-o", str(tmp_path / "logs")]) == 0
+    )
+    (stored,) = tmp_path.glob("logs/wandb/offline-run-*/*.wandb")
+    assert b"layerscope/gradient/2/std" in stored.read_bytes()
+
+
+def test_a_slow_dashboard_does_not_hold_up_the_steps(monkeypatch):
+    monkeypatch.setattr("layerscope.recording.scribe.PERIOD", 0.01)
+    entered, released, steps = threading.Event(), threading.Event(), []
+    with layerscope.watch(model := torch.nn.Identity()) as monitor:
+        monitor.subscribe(lambda part: (entered.set(), released.wait(), steps.extend(part.steps)))
+        for step in range(600):
+            model(STEPS[0])
+            monitor.step()
+            assert step or entered.wait(60)
+        released.set()
+    assert steps == list(range(600))

@@ -1,0 +1,138 @@
+"""The callbacks in the real Lightning and Hugging Face trainers."""
+
+import os
+
+import lightning
+import pytest
+import torch
+import transformers
+from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.strategies import DDPStrategy
+
+import layerscope
+from layerscope.integrations import lightning as for_lightning
+from layerscope.integrations import transformers as for_transformers
+from tests.integrations import digits
+
+KINDS = ["activation", "gradient", "weight_gradient"]
+
+
+class Classifier(lightning.LightningModule):
+    fail_at = None
+
+    def __init__(self):
+        super().__init__()
+        self.net = digits.cnn()
+
+    def training_step(self, batch, index):
+        assert self.global_step != self.fail_at, "planted"
+        return torch.nn.functional.cross_entropy(self.net(batch[0]), batch[1])
+
+    def validation_step(self, batch, index):
+        self.net(batch[0])
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.01)
+
+
+def fit(tmp_path, epochs, model=None, checkpoint=None, name="run", **options):
+    callback = for_lightning.LayerscopeCallback(kinds=KINDS, path=tmp_path / name)
+    trainer = lightning.Trainer(
+        accelerator="cpu",
+        max_epochs=epochs,
+        accumulate_grad_batches=2,
+        callbacks=[callback],
+        default_root_dir=tmp_path,
+        logger=False,
+        enable_progress_bar=False,
+        **options,
+    )
+    trainer.fit(model or Classifier(), *digits.loaders(), ckpt_path=checkpoint)
+    return trainer, callback
+
+
+def test_lightning_steps_accumulation_clipping_and_resume(tmp_path):
+    trainer, callback = fit(tmp_path, 1, gradient_clip_val=0.01)
+    assert callback.history("eval")["net.3", "activation"].count.tolist() == [640]
+    fit(tmp_path, 2, checkpoint=trainer.checkpoint_callback.best_model_path, gradient_clip_val=0.01)
+    history = layerscope.load(tmp_path / "run")
+    assert history.steps.tolist() == [0, 1, 2, 3]
+    assert history["net.3", "gradient"].count.tolist() == [2 * 64 * 10] * 4
+    squares = sum(s.rms**2 * s.count for s in history.select(kind="weight_gradient").values())
+    assert squares**0.5 == pytest.approx([0.01] * 4, rel=1e-3)
+
+
+def test_lightning_with_a_loss_scale(tmp_path):
+    scaled = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 1024.0))
+    got, want = (
+        fit(tmp_path, 1, name=str(bool(p)), plugins=p)[1].history() for p in ([scaled], None)
+    )
+    assert got["net.3", "gradient"].std == pytest.approx(want["net.3", "gradient"].std, rel=0.01)
+
+
+def test_lightning_on_two_ranks(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv(
+        "PYTHONPATH", os.pathsep.join([os.getcwd(), os.environ.get("PYTHONPATH", "")])
+    )
+    fit(tmp_path, 1, devices=2, strategy=DDPStrategy(start_method="spawn"))
+    history = layerscope.load(tmp_path / "run")
+    assert history["net.3", "activation"].count.tolist() == [256 * 10]
+    assert history["net.3.bias", "weight_gradient"].count.tolist() == [10]
+
+
+def test_lightning_cleans_up_after_an_exception(tmp_path):
+    model = Classifier()
+    model.fail_at = 1
+    with pytest.raises(AssertionError, match="planted"):
+        fit(tmp_path, 1, model)
+    assert not any(module._forward_hooks for module in model.modules())
+    assert layerscope.load(tmp_path / "run").steps.tolist() == [0]
+    with pytest.raises(TypeError, match="evry"):
+        for_lightning.LayerscopeCallback(evry=2)
+
+
+def hugging_face(tmp_path, steps, **options):
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(
+        vocab_size=50, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0
+    )
+    arguments = transformers.TrainingArguments(
+        tmp_path / "out",
+        max_steps=steps,
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=3,
+        save_steps=2,
+        use_cpu=True,
+        report_to=[],
+        disable_tqdm=True,
+        max_grad_norm=0.01,
+        **options,
+    )
+    data = [{"input_ids": ids, "labels": ids} for ids in torch.randint(50, (60, 5))]
+    callback = for_transformers.LayerscopeCallback(kinds=KINDS, path=tmp_path / "run")
+    return transformers.Trainer(
+        transformers.GPT2LMHeadModel(config), arguments, train_dataset=data, callbacks=[callback]
+    )
+
+
+def test_trainer_steps_accumulation_precision_and_resume(tmp_path):
+    hugging_face(tmp_path, 3, bf16=True).train()
+    hugging_face(tmp_path, 5, bf16=True).train(str(tmp_path / "out/checkpoint-2"))
+    history = layerscope.load(tmp_path / "run")
+    assert history["lm_head", "gradient"].count.tolist() == [3 * 2 * 5 * 50] * 5
+    squares = sum(s.rms**2 * s.count for s in history.select(kind="weight_gradient").values())
+    assert squares**0.5 == pytest.approx([0.01] * 5, rel=1e-3)
+
+
+def test_trainer_cleans_up_after_an_exception(tmp_path):
+    class Failing(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, **kwargs):
+            assert state.global_step < 1, "planted"
+
+    trainer = hugging_face(tmp_path, 3)
+    trainer.add_callback(Failing())
+    with pytest.raises(AssertionError, match="planted"):
+        trainer.train()
+    assert not any(module._forward_hooks for module in trainer.model.modules())
+    assert layerscope.load(tmp_path / "run").steps.tolist() == [0]
