@@ -86,8 +86,7 @@ std::vector<InstructionSet> detect_instruction_sets() {
   // Every processor with AVX2 and FMA has F16C, which not every compiler can ask about.
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   if (avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vbmi") &&
-      __builtin_cpu_supports("avx512bitalg") && __builtin_cpu_supports("gfni")) {
+      __builtin_cpu_supports("avx512vl")) {
     found.push_back({"avx512", chunk_avx512, channels_avx512});
   }
   if (avx2) found.push_back({"avx2", chunk_avx2, channels_avx2});

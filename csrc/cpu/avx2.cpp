@@ -28,7 +28,7 @@ inline Words count_bits(Words x) {
          Words(_mm256_shuffle_epi8(nibble_counts, Raw(x >> 4 & nibbles)));
 }
 
-inline Words bit_totals(Words counted) { return Words(_mm256_sad_epu8(Raw(counted), Raw{})); }
+inline Words sum_bytes(Words counted) { return Words(_mm256_sad_epu8(Raw(counted), Raw{})); }
 
 template <Test kTest>
 inline Ints count_where(Ints totals, Floats a, Floats b) {

@@ -1,4 +1,4 @@
-// The vector operations of portable.cpp, for AVX-512 with VBMI, BITALG and GFNI (Ice Lake, Zen 4).
+// The vector operations of portable.cpp, for AVX-512 as every server since Skylake has it.
 #ifdef __x86_64__
 // GCC 12 warns about the deliberately undefined operands within its own AVX-512 header.
 #ifndef __clang__
@@ -10,8 +10,7 @@
 #include "target.h"
 
 namespace layerscope::cpu {
-LAYERSCOPE_BEGIN_TARGET(
-    "avx2,fma,f16c,popcnt,avx512f,avx512bw,avx512dq,avx512vl,avx512vbmi,avx512bitalg,gfni")
+LAYERSCOPE_BEGIN_TARGET("avx2,fma,f16c,popcnt,avx512f,avx512bw,avx512dq,avx512vl")
 namespace {
 
 constexpr int kVectorBytes = 64;
@@ -24,6 +23,12 @@ inline Floats greater(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 inline Ints truncate(Floats x) { return Ints(_mm512_cvttps_epi32(x)); }
 inline Bytes subtract_to_zero(Bytes a, Bytes b) { return Bytes(_mm512_subs_epu8(Raw(a), Raw(b))); }
+
+inline Words sum_bytes(Words x) { return Words(_mm512_sad_epu8(Raw(x), Raw{})); }
+
+inline Words select_bits(Words mask, Words a, Words b) {
+  return Words(_mm512_ternarylogic_epi64(Raw(a), Raw(mask), Raw(b), 0xe2));
+}
 
 template <Test kTest>
 inline Ints count_where(Ints totals, Floats a, Floats b) {
@@ -48,13 +53,11 @@ inline int least_byte(Bytes x) {
 }
 
 inline Bytes pack_exponents(const Floats (&x)[4]) {
-  const Ints lane = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  const Raw odd_halves = Raw(lane * 0x00040004 + 0x00030001);
-  const Raw odd_bytes = Raw(lane * 0x08080808 + 0x07050301);
-  const Raw a = _mm512_permutex2var_epi16(Raw(x[0]), odd_halves, Raw(x[1]));
-  const Raw b = _mm512_permutex2var_epi16(Raw(x[2]), odd_halves, Raw(x[3]));
-  // Doubling drops the sign and leaves the exponent in the upper byte.
-  return Bytes(_mm512_permutex2var_epi8(_mm512_add_epi16(a, a), odd_bytes, _mm512_add_epi16(b, b)));
+  const Raw upper_halves = _mm512_set4_epi32(0x0f0e, 0x0b0a, 0x0706, 0x0302);
+  const __mmask64 lower = 0x3333333333333333;
+  const Raw a = _mm512_mask_shuffle_epi8(Raw(x[1]), lower, Raw(x[0]), upper_halves);
+  const Raw b = _mm512_mask_shuffle_epi8(Raw(x[3]), lower, Raw(x[2]), upper_halves);
+  return Bytes(select_bits(Words{} + 0x00ff00ff00ff00ff, Words(a) >> 7, Words(b) + Words(b)));
 }
 
 inline Bytes pack_codes(const Ints (&x)[4], int base) {

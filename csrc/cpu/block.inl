@@ -101,8 +101,8 @@ inline int count_values(Block block, float operand = 0) {
 }
 
 // Sets counts[c], for c from 0 to top, to the number of bytes with clamp(byte - base, 0, top) == c.
-// It may write up to seven more. No counter is incremented for each value, which is what makes an
-// ordinary histogram slow, and slower still on skewed data.
+// It may write up to seven more at either end. No counter is incremented for each value, which is
+// what makes an ordinary histogram slow, and slower still on skewed data.
 inline void count_codes(uint8_t* bytes, int length, int base, int top, int* counts,
                         Lookahead& lookahead) {
   if (top > 1) {
@@ -222,7 +222,8 @@ class BlockKernel {
     const int lowest = std::min(found.lowest_exponent, top_exponent);
     const int base = std::clamp(lowest - 1, kLowestExponent, kHighestExponent - 1);
     const int top = std::clamp(top_exponent, base, kHighestExponent) - base;
-    int codes[kCodes + 8];
+    int room[8 + kCodes + 8];
+    int* const codes = room + 8;
     count_codes(codes_, block.length, base, top, codes, ahead);
     codes[top] -= nans;
     const int zeros = found.has_tiny ? count_values<Test::kEqual>(block) : 0;
@@ -253,7 +254,8 @@ class BlockKernel {
     } else {
       binner_.write_codes<true, false>(block, first, codes_, ahead);
     }
-    int codes[kCodes + 8];
+    int room[8 + kCodes + 8];
+    int* const codes = room + 8;
     count_codes(codes_, block.length, 0, last - first, codes, ahead);
     for (int bin = first; bin <= last; ++bin) hist[bin] += codes[bin - first];
   }

@@ -4,25 +4,9 @@
 // Eight vectors of byte codes are transposed into bit planes: plane b holds bit b of every code.
 // The values with one code are then an AND of planes, and their number is its population count.
 
+#include "bits.inl"
+
 constexpr int kPlaneSpan = 8 * kVectorBytes;  // the codes that one set of planes holds
-
-// Exchanges the bits of `a` outside `mask` with those of `b` inside it.
-template <int kShift>
-inline void exchange(Words& a, Words& b, uint64_t mask) {
-  const Words lower = select_bits(Words{} + mask, a, b << kShift);
-  b = select_bits(Words{} + mask, a >> kShift, b);
-  a = lower;
-}
-
-// An 8 x 8 bit transpose at every byte position. The compiler drops the work for planes 6 and 7.
-inline void transpose(Words (&v)[8]) {
-  LAYERSCOPE_UNROLL
-  for (int i = 0; i < 8; i += 2) exchange<1>(v[i], v[i + 1], 0x5555555555555555);
-  LAYERSCOPE_UNROLL
-  for (int i = 0; i < 4; ++i) exchange<2>(v[i + (i & 2)], v[i + (i & 2) + 2], 0x3333333333333333);
-  LAYERSCOPE_UNROLL
-  for (int i = 0; i < 4; ++i) exchange<4>(v[i], v[i + 4], 0x0f0f0f0f0f0f0f0f);
-}
 
 // The positions at which three planes spell `digit`.
 inline Words spelling(const Words* planes, int digit) {
@@ -44,7 +28,7 @@ inline void count_many_codes(uint8_t* bytes, int length, int base, int top, int*
       const Bytes raw = load<Bytes>(bytes + span * kPlaneSpan + i * kStep);
       v[i] = Words(lesser(subtract_to_zero(raw, splat_byte(base)), splat_byte(top)));
     }
-    transpose(v);
+    transpose(v);  // the compiler drops the work for planes 6 and 7
     LAYERSCOPE_UNROLL
     for (int bit = 0; bit < 6; ++bit) planes[span][bit] = v[bit];
   }
@@ -61,16 +45,7 @@ inline void count_many_codes(uint8_t* bytes, int length, int base, int top, int*
         totals[digit] += count_bits(in_group & spelling(p, digit));
       }
     }
-    // A count is at most kBlock, so four of them share a word through the horizontal sum.
-    LAYERSCOPE_UNROLL
-    for (int half = 0; half < 8; half += 4) {
-      Words packed = {};
-      LAYERSCOPE_UNROLL
-      for (int i = 0; i < 4; ++i) packed |= bit_totals(totals[half + i]) << 16 * i;
-      const uint64_t sum = fold<uint64_t, Plus>(packed);
-      LAYERSCOPE_UNROLL
-      for (int i = 0; i < 4; ++i) counts[group * 8 + half + i] = sum >> 16 * i & 0xffff;
-    }
+    add_up_eight(totals, counts + group * 8, 1);
   }
   counts[0] -= spans * kPlaneSpan - length;
 }

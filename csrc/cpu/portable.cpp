@@ -24,14 +24,14 @@ inline Bytes subtract_to_zero(Bytes a, Bytes b) { return greater(a, b) - b; }
 // The bits of `a` inside the mask, and those of `b` outside it.
 inline Words select_bits(Words mask, Words a, Words b) { return b ^ ((a ^ b) & mask); }
 
-// Population counts in a form of which eight can be added; bit_totals() then gives one a word.
+// Population counts in a form of which eight can be added; sum_bytes() then gives one a word.
 inline Words count_bits(Words x) {
   x -= x >> 1 & 0x5555555555555555;
   x = (x & 0x3333333333333333) + (x >> 2 & 0x3333333333333333);
   return (x + (x >> 4)) & 0x0f0f0f0f0f0f0f0f;
 }
 
-inline Words bit_totals(Words counted) {
+inline Words sum_bytes(Words counted) {
   counted = (counted & 0x00ff00ff00ff00ff) + (counted >> 8 & 0x00ff00ff00ff00ff);
   counted += counted >> 16;
   return (counted + (counted >> 32)) & 0xffff;

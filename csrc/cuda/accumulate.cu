@@ -16,6 +16,8 @@ void check(cudaError_t status) {
   throw std::runtime_error(std::string("CUDA error: ") + cudaGetErrorString(status));
 }
 
+// Since CUDA 12, setting a device makes a context on it. That cannot happen on the way back here:
+// torch has just worked on `device`, and leaves it current unless the one before has a context.
 class OnDevice {
  public:
   explicit OnDevice(int device) : device_(device) {
