@@ -6,6 +6,7 @@ import dataclasses
 import functools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -48,9 +49,8 @@ class Channels:
         if len(self) != len(other):
             raise ValueError(f"cannot merge {len(self)} channels with {len(other)}")
         sums = {name: getattr(self, name) + getattr(other, name) for name in FIELDS}
-        return dataclasses.replace(
-            self, **sums | {"last_active": np.maximum(self.last_active, other.last_active)}
-        )
+        sums["last_active"] = np.maximum(self.last_active, other.last_active)
+        return dataclasses.replace(self, **sums)
 
 
 def merge_ranks(ranks: Iterable[Mapping[Site, Channels]]) -> dict[Site, Channels]:
@@ -74,12 +74,10 @@ def merge_ranks(ranks: Iterable[Mapping[Site, Channels]]) -> dict[Site, Channels
         if all(map(functools.partial(_are_replicas, parts[0]), parts)):
             add(site, parts[0])
         elif parts[0]._is_split:
-            add(
-                site,
-                Channels(
-                    *(np.concatenate([getattr(part, name) for part in parts]) for name in FIELDS)
-                ),
-            )
+            joined: dict[str, Any] = {
+                name: np.concatenate([getattr(part, name) for part in parts]) for name in FIELDS
+            }
+            add(site, Channels(**joined))
         else:
             for part in parts:
                 add(site, part)

@@ -118,3 +118,19 @@ def test_printing_keeps_names_as_text():
         assert "<b>\\x1b" in repr(thing)
         assert "&lt;b&gt;" in thing._repr_html_()
     assert "<td>100.0%</td>" in next(iter(history.values()))._repr_html_()
+
+
+def test_layers_that_die_together_are_one_finding():
+    alive, weak = torch.ones(1000), torch.cat([torch.ones(1), torch.zeros(999)])
+    steps = [
+        {
+            "first": weak if step >= 2 else alive,
+            "between": alive,
+            "second": alive * (step < 5),
+            "last": alive,
+        }
+        for step in range(20)
+    ]
+    (finding,) = (f for f in diagnose(history_of(steps)) if f.severity != "info")
+    assert (finding.name, finding.severity, finding.also) == ("first", "error", ("second",))
+    assert "99.9% of its outputs have been zero since step 2" in finding.message

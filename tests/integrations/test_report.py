@@ -40,7 +40,7 @@ def test_names_stay_text(tmp_path):
     with opened(layerscope.report(history, tmp_path / "r.html", labels=(name, ""))) as page:
         assert name in page.inner_text(".finding.error")
         assert page.inner_text("#title").startswith(name)
-        assert page.locator("#overview .ytick").first.text_content() == name
+        assert page.locator("#overview .ytick text").first.text_content() == name
         assert page.locator("img").count() == 0
 
 

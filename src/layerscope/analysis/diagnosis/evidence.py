@@ -22,6 +22,7 @@ class Evidence:
         self.steps = history.steps
         self.names = [site.name for site in self.history]
         self.types = [history.module_types.get(name, "") for name in self.names]
+        self.channels = [history.channels.get(site) for site in self.history._sites]
         # A skipped step's gradients were not used.
         self.usable = self.table.count > 0
         if "gradient" in kind or kind == "update":

@@ -61,7 +61,7 @@ def outliers(seen: Evidence, limits: Thresholds) -> Iterator[Finding]:
         )
 
     factors = {}
-    for column, totals in enumerate(map(seen.history.channels.get, seen.history)):
+    for column, totals in enumerate(seen.channels):
         if totals is not None and len(alive := totals.rms[totals.rms > 0]) >= 8:
             factors[column] = int(np.nanargmax(totals.rms)), alive.max() / np.median(alive)
     if standing_out := [

@@ -9,10 +9,12 @@ import numpy as np
 
 from ...history import History
 from ...sites import shown
+from ...summary import Array
 from .evidence import Evidence, earliest, lasting_since
 from .findings import Finding, Thresholds
 
 _REVIVE = "Try a lower learning rate or a warm-up, check the biases before it, or use a leaky ReLU."
+_SOON = 10  # recorded steps
 _SQUASHING = {
     "Tanh": (-1, 1),
     "Hardtanh": (-1, 1),
@@ -26,57 +28,51 @@ _HAS_WEIGHTS = re.compile(r"Linear|Conv.*|Embedding|LSTM|GRU|RNN")
 
 def dead(seen: Evidence, limits: Thresholds) -> Iterator[Finding]:
     onsets = lasting_since(seen.zeros >= limits.dead_share, seen.usable, limits.patience)
-    for column, totals in enumerate(map(seen.history.channels.get, seen.history)):
-        if totals is None or len(totals) < 2:
-            continue
-        # Idle through the second half of this site's records, or through its last 100.
-        records = seen.steps[seen.usable[:, column]]
-        idle = (
-            totals.last_active < records[-min(max(len(records) // 2, 1), 100)]
-            if len(records)
-            else []
-        )
-        if onsets[column] < 0 and np.sum(idle) >= limits.dead_channels * len(totals):
-            onsets[column] = min(
-                np.searchsorted(seen.steps, np.median(totals.last_active[idle]), "right"),
-                len(seen.steps) - 1,
-            )
+    is_total = lasting_since(seen.zeros == 1, seen.usable, limits.patience) >= 0
+    for column in np.flatnonzero(onsets < 0).tolist():
+        onsets[column] = _onset_by_channels(seen, column, limits)
 
     while (onsets >= 0).any():
         column = earliest(onsets)
-        zeros = float(np.nanmean(seen.zeros[onsets[column] :, column]))
+        entry, behind = onsets[column], onsets[column:]
         # What follows a dead layer directly inherits its zeros; behind a wholly dead one, all does.
-        following = onsets[column:] >= 0
-        heirs = column + np.flatnonzero(following if zeros == 1 else following.cumprod())
-        step, totals = (
-            seen.steps[onsets[column]],
-            seen.history.channels.get(seen.history._sites[column]),
-        )
-        what = (
-            f"{seen.called(column)} is dead: {zeros:.1%} of its outputs have been zero since step "
-            f"{step}"
-        )
-        if (
-            totals is not None
-            and (idle_count := int((totals.last_active < step).sum()))
-            and zeros < 1
-        ):
-            idle_count = max(
-                idle_count, int((totals.last_active < seen.steps[len(seen.steps) // 2]).sum())
-            )
-            what = (
-                f"{idle_count} of {len(totals)} channels of {seen.called(column)} are dead, most "
-                f"of them since step {step}, and {zeros:.1%} of its outputs are zero"
-            )
-        yield seen.finding(
-            "dead",
-            "error" if zeros == 1 else "warning",
-            column,
-            onsets[column],
-            f"{what}. {_REVIVE}",
-            heirs,
-        )
+        # And what dies right after it has the same cause.
+        inherits = is_total[column] | np.logical_and.accumulate(behind >= 0)
+        heirs = column + np.flatnonzero((behind >= 0) & (inherits | (behind <= entry + _SOON)))
+        severity = "error" if is_total[heirs].any() else "warning"
+        message = f"{_how_dead(seen, column, entry)}. {_REVIVE}"
+        yield seen.finding("dead", severity, column, entry, message, heirs)
         onsets[heirs] = -1
+
+
+def _idle_channels(seen: Evidence, column: int) -> Array:
+    """The last active step of each channel that was idle through the second half of this site's
+    records, or through its last 100.
+    """
+    totals, records = seen.channels[column], seen.steps[seen.usable[:, column]]
+    if totals is None or len(totals) < 2 or not len(records):
+        return np.zeros(0, np.int64)
+    since = records[-min(max(len(records) // 2, 1), 100)]
+    return totals.last_active[totals.last_active < since]
+
+
+def _onset_by_channels(seen: Evidence, column: int, limits: Thresholds) -> int:
+    idle = _idle_channels(seen, column)
+    if not len(idle) or len(idle) < limits.dead_channels * len(seen.channels[column] or ()):
+        return -1
+    return min(int(np.searchsorted(seen.steps, np.median(idle), "right")), len(seen.steps) - 1)
+
+
+def _how_dead(seen: Evidence, column: int, entry: int) -> str:
+    zeros, step = float(np.nanmean(seen.zeros[entry:, column])), seen.steps[entry]
+    share = "all" if zeros == 1 else f"{min(zeros, 0.999):.1%}"
+    idle, width = _idle_channels(seen, column), len(seen.channels[column] or ())
+    if zeros < 1 and len(idle):
+        return (
+            f"{len(idle)} of {width} channels of {seen.called(column)} are dead, and {share} of "
+            f"its outputs have been zero since step {step}"
+        )
+    return f"{seen.called(column)} is dead: {share} of its outputs have been zero since step {step}"
 
 
 def saturated(seen: Evidence, limits: Thresholds) -> Iterator[Finding]:

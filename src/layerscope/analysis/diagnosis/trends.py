@@ -105,7 +105,7 @@ def spikes(seen: Evidence, limits: Thresholds) -> Iterator[Finding]:
     candidates = has_past & (rms > min(3, limits.spike_factor) * peak) & (peak > 0)
     origins: dict[int, list[tuple[int, Array, float]]] = {}
     previous = -2
-    for entry in np.flatnonzero(candidates.any(axis=1)):
+    for entry in np.flatnonzero(candidates.any(axis=1)).tolist():
         columns = np.flatnonzero(candidates[entry])
         usual = np.nanmedian(rms[max(entry - _RECENT, 0) : entry, columns], axis=0)
         jumped = rms[entry, columns] > limits.spike_factor * usual
@@ -119,12 +119,12 @@ def spikes(seen: Evidence, limits: Thresholds) -> Iterator[Finding]:
                     (entry, columns[jumped], usual[jumped][0])
                 )
             previous = entry
-    for column, ((entry, affected, usual), *later) in origins.items():
+    for column, ((entry, affected, recent), *later) in origins.items():
         again = f", and {len(later)} more times later" * bool(later)
         message = (
             f"The {seen.kind} of {seen.called(column)} spiked at step {seen.steps[entry]}{again}: "
             f"its RMS was {rms[entry, column]:.3g} "
-            f"against a recent {usual:.3g}. Look at that step's batch, and consider gradient "
+            f"against a recent {recent:.3g}. Look at that step's batch, and consider gradient "
             "clipping or a lower learning rate."
         )
         # In language models a few massive activations come and go with the text and with dropout.

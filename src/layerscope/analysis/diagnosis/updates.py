@@ -33,8 +33,8 @@ def ratios(updates: Evidence, weights: Evidence, limits: Thresholds) -> Iterator
     most = np.flatnonzero(is_large.sum(axis=1) > known.sum(axis=1) / 2)
     alone = lasting_since(ratio > limits.large_update / 2, known, 10)
     alone[known.sum(axis=0) < 10] = -1
-    all_small = ((ratio < limits.small_update) == known).all(axis=1)
-    (small,) = lasting_since(all_small[:, None], known.any(axis=1)[:, None], len(ratio) // 2 + 1)
+    all_small = np.c_[((ratio < limits.small_update) == known).all(axis=1)]
+    (small,) = lasting_since(all_small, np.c_[known.any(axis=1)], len(ratio) // 2 + 1)
 
     def report(entry: int, chosen: np.ndarray, verdict: str, remedy: str) -> Finding:
         worst = chosen[np.abs(np.log(ratio[entry, chosen] / 1e-3)).argmax()]

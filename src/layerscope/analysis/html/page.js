@@ -81,7 +81,7 @@ async function drawOverview() {
       height: Math.min(130 + 22 * rows.length, 640),
       margin: { t: 30, b: 40, r: 10 },
       xaxis: { title: { text: "step" }, showgrid: false, zeroline: false },
-      yaxis: { autorange: "reversed", tickvals, ticktext: tickvals.map((row) => names[row]), automargin: true, showgrid: false, zeroline: false },
+      yaxis: { range: [rows.length - 0.5, -0.5], tickmode: "array", tickvals, ticktext: tickvals.map((row) => names[row]), automargin: true, showgrid: false, zeroline: false },
     }, CONFIG);
     run.overview.removeAllListeners("plotly_click");
     run.overview.on("plotly_click", ({ points: [point] }) => {
@@ -93,7 +93,7 @@ async function drawOverview() {
 
 function drawCurves(key, step) {
   const traces = [];
-  const layout = { grid: { rows: 2, columns: 3, pattern: "independent", ygap: 0.3 }, height: 440, margin: { t: 30, b: 40, l: 60, r: 10 }, legend: { orientation: "h", y: 1.12 }, hovermode: "x", shapes: [] };
+  const layout = { grid: { rows: 2, columns: 3, pattern: "independent", ygap: 0.3 }, height: 460, margin: { t: 30, b: 60, l: 60, r: 10 }, legend: { orientation: "h", y: 1.12 }, hovermode: "x", shapes: [] };
   for (const [panel, [name, title]] of Object.entries(CURVES).entries()) {
     const suffix = panel ? panel + 1 : "";
     const drawn = [];
@@ -122,7 +122,8 @@ function drawCurves(key, step) {
 function drawHistogram(run, key) {
   const index = run.index.get(key);
   if (index === undefined) return Plotly.purge(run.histogram);
-  const scale = byId("scale").value === "auto" ? (run.sites[index][3] ? "magnitudes" : "hist") : byId("scale").value;
+  const needsMagnitudes = runs.some((any) => any.sites[any.index.get(key)]?.[3]); // one scale for both
+  const scale = byId("scale").value === "auto" ? (needsMagnitudes ? "magnitudes" : "hist") : byId("scale").value;
   const edges = scale === "hist" ? run.edges : Array.from({ length: 65 }, (_, slot) => 2 ** (slot + LOWEST_MAGNITUDE));
   const [bins, entries] = [edges.length - 1, run.histogramSteps.length];
   const z = Array.from({ length: bins }, (_, bin) => run.histogramSteps.map((_, entry) => {
