@@ -5,7 +5,10 @@ NATIVE := $(shell find csrc -type f) setup.py
 CXX_FILES := $(shell find csrc tests/native -type f ! -name '*.py' ! -name '*.pyc')
 export MPLBACKEND := Agg
 
-.PHONY: demo test test-integrations lint format bench test-gpu clean
+.PHONY: demo test test-integrations test-package lint format bench test-gpu clean
+
+# Threads that spin while they wait slow the tests badly on a shared machine.
+test test-integrations: export OMP_WAIT_POLICY := passive
 
 .venv/tools: requirements-dev.txt
 	$(PYTHON) -m venv .venv
@@ -32,6 +35,10 @@ test: .venv/installed
 test-integrations: .venv/installed .venv-integrations/installed
 	PYTHONPATH=src .venv-integrations/bin/pytest -m "not gpu" tests/integrations
 
+# Needs nvcc, and Debian's g++-aarch64-linux-gnu and qemu-user.
+test-package: .venv/installed
+	$(BIN)/pytest tests/packaging
+
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -47,6 +54,7 @@ format: .venv/tools
 bench: .venv/installed .venv-integrations/installed
 	$(BIN)/pytest benchmarks -m "not gpu"
 	PYTHONPATH=src .venv-integrations/bin/pytest benchmarks/integrations
+	$(BIN)/python benchmarks/publish.py
 
 # Offline: needs nvcc, and a Python with CUDA torch, pybind11, setuptools and the `test` extra.
 test-gpu:

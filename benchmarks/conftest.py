@@ -1,10 +1,24 @@
-"""Each benchmark races its variants in one run. A missed target is reported and fails nothing."""
+"""Each benchmark races its variants in one run. A missed target is reported and fails nothing.
+
+Every file's figures go to out/bench/<file>.json, from which publish.py rewrites the docs.
+"""
+
+import json
+from collections import defaultdict
 
 import pytest
+import torch
 
-from layerscope.bench.timing import Race
+from benchmarks.publish import FOLDER, markdown
+from layerscope.bench.results import machine
+from layerscope.bench.timing import Figure, Race
 
-FIGURES = []
+SECTIONS = defaultdict(lambda: {"figures": [], "tables": []})
+
+
+@pytest.fixture
+def section(request):
+    return SECTIONS[request.path.stem.removeprefix("test_")]
 
 
 @pytest.fixture
@@ -18,26 +32,41 @@ def race(benchmark):
 
 
 @pytest.fixture
-def report(benchmark):
+def report(section):
     def note(what, figure, form="{:.2f}x", at_least=None, at_most=None):
-        median, *spread = figure if isinstance(figure, tuple) else [figure]
-        measured = form.format(median)
-        if spread:
-            measured += f" ({' to '.join(map(form.format, spread))})"
-        target = ""
+        has_spread = isinstance(figure, Figure)
+        median, target = figure.median if has_spread else figure, ""
         if at_least is not None:
-            target = (
-                f"at least {form.format(at_least)}: {'met' if median >= at_least else 'MISSED'}"
-            )
+            target = f"at least {form.format(at_least)}: {verdict(median >= at_least)}"
         if at_most is not None:
-            target = f"at most {form.format(at_most)}: {'met' if median <= at_most else 'MISSED'}"
-        benchmark.extra_info[what] = {"median": median, "measured": measured, "target": target}
-        FIGURES.append((what, measured, target))
+            target = f"at most {form.format(at_most)}: {verdict(median <= at_most)}"
+        measured = figure.formatted(form) if has_spread else form.format(figure)
+        section["figures"].append([what, measured, target])
 
     return note
 
 
+@pytest.fixture
+def table(benchmark, section):
+    """Runs `step_cost` or `kernel_cost`, keeps its whole table, and gives the rows by variant."""
+
+    def run(measure, *args, **options):
+        results = benchmark.pedantic(measure, args, options)
+        section["tables"].append(results.to_dict() | {"cells": results._table()})
+        assert all(row.get("right") in (None, "yes") for row in results.rows), results
+        return {row.get("variant"): row for row in results.rows}
+
+    return run
+
+
+def verdict(is_met):
+    return "met" if is_met else "**missed**"
+
+
 def pytest_terminal_summary(terminalreporter):
-    terminalreporter.section("medians, with quartiles")
-    for row in FIGURES:
-        terminalreporter.line("| " + " | ".join(row) + " |")
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    for name, section in SECTIONS.items():
+        section["machine"] = machine(torch.device("cuda" if torch.cuda.is_initialized() else "cpu"))
+        (FOLDER / f"{name}.json").write_text(json.dumps(section, indent=1))
+        terminalreporter.section(name)
+        terminalreporter.line(markdown(section))

@@ -66,9 +66,9 @@ def test_awkward_tensors(race, report, dtype, size):
         for name in ("rows of 64", "rows of 768")
     }
     result = race({name: tensors.fused(x) for name, x in inputs.items()}, 40)
-    for name in list(inputs)[1:]:
-        report(
-            f"{size >> 20}M {dtype}, {name}: time against dense normal data",
-            result.ratio(name, "normal"),
-            at_most=2,
-        )
+    ratio, name = max((result.ratio(name, "normal"), name) for name in list(inputs)[1:])
+    report(
+        f"{size >> 20}M {dtype}: the slowest awkward tensor ({name}) against dense normal data",
+        ratio,
+        at_most=2,
+    )

@@ -11,6 +11,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
@@ -37,7 +38,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("layerscope", description="Reads a run, live or finished.")
+    parser = argparse.ArgumentParser(
+        "layerscope", description="Reads a run, live or finished, or measures what watching costs."
+    )
     parser.add_argument("--version", action="version", version=layerscope.__version__)
     commands = parser.add_subparsers(required=True, metavar="command")
 
@@ -74,7 +77,26 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--format", choices=_FORMATS, help="by default the output's suffix")
     info = command(_info, "info", "print the kernels in use, or what a run holds", on_run=False)
     info.add_argument("run", type=Path, nargs="?")
+    _add_bench_arguments(command(_bench, "bench", "measure what watching costs here", on_run=False))
     return parser
+
+
+def _add_bench_arguments(bench: argparse.ArgumentParser) -> None:
+    bench.add_argument(
+        "workloads",
+        nargs="*",
+        metavar="WORKLOAD",
+        help="kernel, transformer, cnn or tiny (by default all), or FILE.py:FUNCTION for a "
+        "function that returns your model and a step(model)",
+    )
+    bench.add_argument("--device", help="for the built-in workloads; by default a GPU, if any")
+    bench.add_argument("--modules", action="append", help="a name or glob; by default all leaves")
+    bench.add_argument("--every", type=int, default=1, metavar="N", help="record one step in N")
+    bench.add_argument("--channels", action="store_true", help="also with channels=True")
+    bench.add_argument("--compiled", action="store_true", help="also under torch.compile")
+    bench.add_argument("--peers", action="store_true", help="also plain torch and other tools")
+    bench.add_argument("--seconds", type=float, default=10, help="to measure each workload for")
+    bench.add_argument("--json", type=Path, metavar="FILE", help="also write the results there")
 
 
 _FORMATS = ("csv", "jsonl", "parquet", "tensorboard", "wandb")
@@ -111,7 +133,8 @@ def _load(options: argparse.Namespace, run: Path, fit: bool = True) -> History:
 
 
 def _thresholds(options: argparse.Namespace) -> layerscope.Thresholds:
-    defaults, given = dataclasses.asdict(layerscope.Thresholds()), {}
+    defaults = dataclasses.asdict(layerscope.Thresholds())
+    given: dict[str, Any] = {}
     for name, _, value in (text.partition("=") for text in options.threshold):
         try:
             given[name] = (int if name == "patience" else float)(value)
@@ -172,3 +195,9 @@ def _info(options: argparse.Namespace) -> None:
         print(
             f"{name}: {', '.join(map(str, value)) or 'none' if isinstance(value, list) else value}"
         )
+
+
+def _bench(options: argparse.Namespace) -> None:
+    from .bench import command
+
+    command.run(options)

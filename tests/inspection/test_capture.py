@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import safestructures
 import torch
 from safetensors.torch import save_file
 from torch import nn
@@ -219,6 +218,8 @@ def test_bad_paths_and_files(tmp_path):
 
 
 def test_files_of_safestructures(tmp_path):
+    import safestructures  # here, so that `make test-gpu` can collect this file without it
+
     x = torch.randn(2, 3)
     value = {"args": (x, [None, 1, 2.5, True, "s", 1j]), 3: {7}, (1, 2): x.long()}
     safestructures.save_file({**value, "box": Box(x.numpy())}, tmp_path / "theirs.safetensors")

@@ -2,7 +2,6 @@ import collections
 import gc
 import weakref
 
-import pydot
 import pytest
 import torch
 from torch import nn
@@ -133,6 +132,8 @@ def test_exports_escape_names():
     graph = trace(
         nn.Sequential(collections.OrderedDict({name: nn.ReLU(), "end": nn.Tanh()})), torch.ones(1)
     )
+    import pydot  # here, so that `make test-gpu` can collect this file without it
+
     (parsed,) = pydot.graph_from_dot_data(graph.to_dot())
     assert [(e.get_source(), e.get_destination()) for e in parsed.get_edges()] == [
         ("input", "n0"),

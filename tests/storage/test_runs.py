@@ -7,7 +7,6 @@ import threading
 import time
 from pathlib import Path
 
-import duckdb
 import numpy as np
 import pandas as pd
 import pyarrow.parquet as pq
@@ -73,6 +72,8 @@ def test_the_fixture_of_format_version_1():
 
 
 def test_pandas_and_duckdb_read_the_files_as_they_are(tmp_path):
+    import duckdb  # here, so that `make test-gpu` can collect this file without it
+
     monitor = written(tmp_path)
     table = pd.read_parquet(tmp_path).query("mode == 'train'").drop(columns="rank")
     order = ["name", "step"]

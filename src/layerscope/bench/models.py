@@ -52,6 +52,11 @@ def transformer(
     )
 
 
+def wide_transformer(device: str) -> Workload:
+    """For a GPU: 0.4 billion parameters in bfloat16 on 8,192 tokens, in about 8 GB."""
+    return transformer(device, width=4096, depth=2, batch=(4, 2048), dtype=torch.bfloat16)
+
+
 def cnn(device: str = "cpu") -> Workload:
     """Four stages of convolution, BatchNorm and ReLU on 32 images of 32 x 32, with SGD."""
     with torch.device(device):
@@ -86,7 +91,9 @@ def _training(
 
 
 WORKLOADS: dict[str, Callable[[str], Workload]] = {
-    "transformer": transformer,
+    "transformer": lambda device: (
+        transformer(device) if device == "cpu" else wide_transformer(device)
+    ),
     "cnn": cnn,
     "tiny": tiny_layers,
 }

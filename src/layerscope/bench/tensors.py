@@ -45,10 +45,11 @@ def inputs(
     dtype: torch.dtype,
     data: str = "normal",
     layout: str = "dense",
-    device: str = "cpu",
+    device: str | torch.device = "cpu",
 ) -> list[torch.Tensor]:
     """One tensor, or on a GPU enough of them in turn that none is still in the cache."""
-    copies = 1 if device == "cpu" else _PAST_GPU_CACHE // (elements * dtype.itemsize) + 1
+    on_cpu = torch.device(device).type == "cpu"
+    copies = 1 if on_cpu else _PAST_GPU_CACHE // (elements * dtype.itemsize) + 1
     normal = (torch.randn(elements, device=device) for _ in range(copies))
     return [LAYOUTS[layout](DATA[data](x).to(dtype)) for x in normal]
 
@@ -79,6 +80,13 @@ def fused(tensors: list[torch.Tensor], bins: int = 40) -> Job:
     return over(tensors, writer.add)
 
 
-def three_calls(x: torch.Tensor) -> object:
+def three_calls(x: torch.Tensor, bins: int = 40) -> object:
     """What a hook in plain torch does. CUDA's histc takes no 16-bit floats."""
-    return x.mean(), x.std(), (x if x.is_cpu else x.float()).histc(40, -10, 10)
+    wide = x if x.is_cpu or x.dtype.itemsize > 2 else x.float()
+    return x.mean(), x.std(), wide.histc(bins, -10, 10)
+
+
+def plain_read(tensors: list[torch.Tensor]) -> Job:
+    """A sum. 16-bit values are read in pairs as float32, so that converting them is not timed."""
+    in_pairs = tensors[0].dtype.itemsize == 2 and tensors[0].stride(-1) == 1
+    return over([x.view(torch.float32) if in_pairs else x for x in tensors], torch.sum)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -12,6 +13,10 @@ import torch
 from ..summary import Array
 
 Job = Callable[[], object]
+Progress = Callable[[float], object]
+"""Is told the share of the work that is done."""
+
+_LEAST_ROUNDS = 5
 
 
 class Figure(NamedTuple):
@@ -25,6 +30,23 @@ class Figure(NamedTuple):
     def of(cls, samples: Array) -> Figure:
         return cls(*np.quantile(samples, [0.5, 0.25, 0.75]).tolist())
 
+    def formatted(self, form: str) -> str:
+        return "{} ({} to {})".format(*map(form.format, self))
+
+
+def checked_device(device: str | torch.device) -> torch.device:
+    kind, _, index = str(device).partition(":")
+    if kind not in ("cpu", "cuda") or (index and not index.isdigit()):
+        raise ValueError(f"a benchmark runs on cpu, cuda or cuda:N, got {str(device)!r}")
+    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"there is no {device}: torch sees {torch.cuda.device_count()} GPUs")
+    return torch.device(device)
+
+
+def check_seconds(seconds: float) -> None:
+    if not 0 <= seconds < math.inf:
+        raise ValueError(f"seconds must be a finite number from 0 up, got {seconds!r}")
+
 
 class Race:
     """Runs each variant once a round, in an order that changes, so that drift hits all alike."""
@@ -32,12 +54,12 @@ class Race:
     def __init__(
         self,
         variants: Mapping[str, Job],
-        device: str = "cpu",
+        device: str | torch.device = "cpu",
         warm_up: int = 2,
         least_seconds: float = 0.002,
     ) -> None:
         self._variants = dict(variants)
-        self._on_gpu = torch.device(device).type == "cuda"
+        self._device = torch.device(device)
         self._shuffle = np.random.default_rng(0)
         self._samples: dict[str, list[float]] = {name: [] for name in variants}
         self._calls = {}
@@ -49,6 +71,16 @@ class Race:
         for name in self._shuffle.permutation(list(self._variants)).tolist():
             self._samples[name].append(self._time(self._variants[name], self._calls[name]))
 
+    def run_for(self, seconds: float, progress: Progress = lambda done: None) -> int:
+        """Returns the number of rounds, which is at least five."""
+        began, rounds, done = time.perf_counter(), 0, 0.0
+        while done < 1:
+            self.round()
+            rounds += 1
+            done = min(rounds / _LEAST_ROUNDS, (time.perf_counter() - began) / max(seconds, 1e-9))
+            progress(min(done, 1))
+        return rounds
+
     def seconds(self, name: str) -> Array:
         """For one call, round by round: divide two of these to compare within each round."""
         return np.array(self._samples[name])
@@ -57,16 +89,17 @@ class Race:
         return Figure.of(self.seconds(name) / self.seconds(to))
 
     def _time(self, job: Job, calls: int) -> float:
-        if not self._on_gpu:
+        if self._device.type == "cpu":
             began = time.perf_counter()
             for _ in range(calls):
                 job()
             return (time.perf_counter() - began) / calls
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        torch.cuda.synchronize()
-        start.record()
+        stream = torch.cuda.current_stream(self._device)
+        torch.cuda.synchronize(self._device)
+        start.record(stream)
         for _ in range(calls):
             job()
-        end.record()
+        end.record(stream)
         end.synchronize()
         return start.elapsed_time(end) / 1e3 / calls

@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
+import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from ..recording.selection import select
+from ..recording.selection import Selector, named_modules, select
 from ..recording.watch import watch
+from ..sites import Site
 from .models import Workload
 from .timing import Job
+
+Stds = dict[Site, float]
 
 
 def twin(model: nn.Module) -> nn.Module:
@@ -19,36 +26,81 @@ def twin(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
 
 
-def bare(workload: Workload) -> Job:
-    model = twin(workload.model)
-    return lambda: workload.step(model)
+@dataclasses.dataclass
+class Variant:
+    step: Job
+    stds: Callable[[], Stds] = dict
+    """What it recorded in its first step, to be checked."""
+    held_bytes: Callable[[], int] = int
+    """Buffers that it keeps on the device from step to step."""
+    close: Callable[[], object] = int
 
 
-def watched(workload: Workload, **options: Any) -> Job:
-    model = twin(workload.model)
-    monitor = watch(model, **options)
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """What every variant is asked to record."""
+
+    workload: Workload
+    modules: Selector = None
+    every: int = 1
+
+    def twin(self) -> tuple[nn.Module, dict[str, nn.Module]]:
+        """With its chosen layers, by name."""
+        original = self.workload.model
+        model = twin(original)
+        copies = named_modules(model)
+        return model, {name: copies[name] for name in select(original, self.modules)}
+
+    def counted(self, step: Callable[[int], object]) -> Job:
+        """Tells `step` the step's number."""
+        numbers = itertools.count()
+        return lambda: step(next(numbers))
+
+
+def bare(task: Task, compiled: bool = False) -> Variant:
+    model = task.twin()[0]
+    return Variant(functools.partial(task.workload.step, _runner(model, compiled)))
+
+
+def watched(task: Task, compiled: bool = False, **options: Any) -> Variant:
+    model, layers = task.twin()
+    monitor = watch(model, lambda name, _: name in layers, every=task.every, **options)
+    runner = _runner(model, compiled)
 
     def step() -> None:
-        workload.step(model)
+        task.workload.step(runner)
         monitor.step()
 
-    step()
-    if not monitor.history():
-        raise RuntimeError("the benchmark's step ran no watched module")
-    return step
+    def stds() -> Stds:
+        return {Site(*site): float(summary.std[0]) for site, summary in monitor.history().items()}
+
+    return Variant(step, stds, monitor._recorder.device_bytes, monitor.close)
 
 
-def hooked(workload: Workload, read: Callable[[Tensor], object]) -> Job:
-    """Plain forward and tensor hooks on every leaf."""
-    model = twin(workload.model)
+def hooked(task: Task, read: Callable[[Site, int, Tensor], object]) -> Job:
+    """Plain forward and tensor hooks that pass each tensor on with its site and step."""
+    model, layers = task.twin()
+    now = 0
 
-    def on_gradient(gradient: Tensor) -> None:
-        read(gradient)
+    def on_gradient(site: Site, gradient: Tensor | None) -> None:
+        if gradient is not None:
+            read(site, now, gradient)
 
-    def on_output(module: nn.Module, args: Any, output: Tensor) -> None:
-        read(output.detach())
-        output.register_hook(on_gradient)
+    def on_output(name: str, module: nn.Module, args: Any, output: Any) -> None:
+        if now % task.every == 0 and isinstance(output, Tensor) and output.is_floating_point():
+            read(Site(name, "activation"), now, output.detach())
+            if output.grad_fn is not None:
+                output.register_hook(functools.partial(on_gradient, Site(name, "gradient")))
 
-    for module in select(model, None).values():
-        module.register_forward_hook(on_output)
-    return lambda: workload.step(model)
+    def step(number: int) -> None:
+        nonlocal now
+        now = number
+        task.workload.step(model)
+
+    for name, module in layers.items():
+        module.register_forward_hook(functools.partial(on_output, name))
+    return task.counted(step)
+
+
+def _runner(model: nn.Module, compiled: bool) -> Any:
+    return torch.compile(model) if compiled else model

@@ -8,8 +8,11 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
-# torch is imported first: some of its builds crash while loading after TensorFlow.
-import torch._dynamo  # noqa: F401  # isort: skip
+from ..kernels.torch_private import load_compiler
+
+load_compiler()  # first, since some builds of it crash while loading after TensorFlow
+
+# ruff: noqa: E402
 import keras
 import tensorflow as tf
 from tf_hooks import register_forward_hook, register_forward_pre_hook

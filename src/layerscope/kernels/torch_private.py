@@ -142,10 +142,13 @@ def never_a_compiled_frame(*functions: Any) -> None:
         frames.set_code_exec_strategy(function.__code__, skip)
 
 
+def load_compiler() -> None:
+    import torch._dynamo  # noqa: F401
+
+
 def make_compiler_notice_hooks() -> None:
     """By default, compiled code is reused for a module whose hooks it has never seen."""
-    import torch._dynamo
-
+    load_compiler()
     if torch._dynamo.config.skip_nnmodule_hook_guards:
         torch._dynamo.config.skip_nnmodule_hook_guards = False
         if torch._dynamo.convert_frame.input_codes.seen:

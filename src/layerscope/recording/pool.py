@@ -55,6 +55,11 @@ class Pool:
         if device.type == "cuda" and dispatch.has_device_kernel(device):
             cuda.scratch(device.index).restock()
 
+    @property
+    def nbytes(self) -> int:
+        buffers = [*self._spare, *([self._batch.buffer] if self._batch else [])]
+        return sum(x.nbytes for x in (*(p.rows for p in self._pages), *buffers, *self.companions))
+
     def new_writer(self, owner: Owner) -> dispatch.RowWriter:
         """A new row, for the current stream alone."""
         capturing = self.is_capturing()

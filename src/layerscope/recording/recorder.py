@@ -78,6 +78,9 @@ class Recorder:
             self.catalog.fired[owner] = None
             return self.pool(device).new_writer(owner)
 
+    def device_bytes(self) -> int:
+        return sum(pool.nbytes for pool in self._pools.values())
+
     def skip(self, site: Site, reason: str) -> None:
         if site not in self._warned:
             self._warned.add(site)

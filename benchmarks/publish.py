@@ -1,0 +1,70 @@
+"""Rewrites the tables and the plot in docs/ from the figures of the last benchmarks."""
+
+import json
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+FOLDER = ROOT / "out/bench"
+PLACE = re.compile(r"(<!-- figures: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+
+def table(header, rows):
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
+
+
+def markdown(section):
+    parts = [table(["what", "measured", "target"], section["figures"])] * bool(section["figures"])
+    for results in section["tables"]:
+        header, rows = results["cells"]
+        if header[0] == "variant":  # the docs say once what each records, unless it did not run
+            header = [results["title"], *header[1:-2]]
+            rows = [[row[0], row[1] or row[-1], *row[2:-2]] for row in rows]
+        parts.append(table(header, rows))
+    at = section["machine"]
+    where = at["gpu"] or f"{at['processor']}, {at['cpu_threads']} threads"
+    versions = {"torch": at["torch"], "Python": at["python"]} | at["peers"]
+    listed = ", ".join(f"{name} {version}" for name, version in versions.items())
+    return "\n\n".join([*parts, f"{where}; {listed}."])
+
+
+def plot(tables, path):
+    import matplotlib.pyplot as plt
+    from matplotlib.ticker import FuncFormatter
+
+    figure, panels = plt.subplots(
+        1, len(tables), figsize=(11, 3.6), sharey=True, layout="constrained"
+    )
+    for axes, results in zip(panels, tables, strict=True):
+        rows = [row for row in results["rows"] if row.get("added")]
+        names = [row["variant"] for row in rows]
+        added = [100 * row["added"]["median"] for row in rows]
+        colours = ["#1f77b4" if "layerscope" in name else "#9aa1ad" for name in names]
+        bars = axes.barh(names, added, color=colours)
+        axes.bar_label(bars, [f"{value:+,.{int(value < 10)}f}%" for value in added], padding=3)
+        axes.set(title=results["title"], xlabel="time added to a step (log scale)")
+        axes.set_xscale("symlog", linthresh=1, linscale=0.3)
+        axes.set_xlim(0, 8 * max(added))
+        axes.xaxis.set_major_formatter(
+            FuncFormatter(lambda value, _: f"{value:,.0f}%" * (value > 1))
+        )
+        axes.spines[["top", "right"]].set_visible(False)
+    panels[0].invert_yaxis()
+    figure.savefig(path, dpi=100)
+
+
+def main():
+    sections = {path.stem: json.loads(path.read_text()) for path in FOLDER.glob("*.json")}
+
+    def rewritten(match):
+        start, name, end = match.groups()
+        return f"{start}{markdown(sections[name])}\n{end}" if name in sections else match[0]
+
+    for page in (ROOT / "docs").glob("*.md"):
+        page.write_text(PLACE.sub(rewritten, page.read_text("utf-8")), "utf-8")
+    if "peers" in sections:
+        plot(sections["peers"]["tables"], ROOT / "docs/overhead.png")
+
+
+if __name__ == "__main__":
+    main()

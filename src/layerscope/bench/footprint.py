@@ -1,0 +1,51 @@
+"""What a step takes besides time. Neither is measured while the clock runs."""
+
+from __future__ import annotations
+
+import cProfile
+import itertools
+import json
+import re
+import tempfile
+import warnings
+from pathlib import Path
+
+import torch
+from torch import profiler
+
+from .timing import Job
+
+_HOST_READ = re.compile(r"<method '(cpu|item|tolist)' of 'torch\._C\.")
+
+
+def peak_bytes(step: Job, device: torch.device) -> int:
+    """The most tensor memory that the step holds beyond what there was before it."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        step()
+        return torch.cuda.max_memory_allocated(device) - before
+    with profiler.profile(activities=[profiler.ProfilerActivity.CPU], profile_memory=True) as trace:
+        step()
+    with tempfile.TemporaryDirectory() as folder:
+        trace.export_chrome_trace(path := f"{folder}/trace.json")
+        events = json.loads(Path(path).read_bytes())["traceEvents"]
+    changes = sorted((e for e in events if e.get("name") == "[memory]"), key=lambda e: e["ts"])
+    return max(itertools.accumulate((event["args"]["Bytes"] for event in changes), initial=0))
+
+
+def syncs(step: Job, device: torch.device) -> int:
+    """The waits that torch detects on a GPU. On the CPU, calls of cpu, item and tolist."""
+    if device.type == "cpu":
+        with cProfile.Profile() as profile:
+            step()
+        return sum(e.callcount for e in profile.getstats() if _HOST_READ.match(str(e.code)))
+    mode = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            step()
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+    return sum("called a synchronizing" in str(warning.message) for warning in caught)

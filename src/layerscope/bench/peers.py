@@ -1,0 +1,193 @@
+"""Other tools on the same layers at the same rate: the real packages, and plain torch."""
+
+from __future__ import annotations
+
+import functools
+import tempfile
+import types
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..sites import Site
+from .variants import Stds, Task, Variant, hooked
+
+_DIRECTIONS = {"activation": True, "gradient": False}
+_BINS, _LOW, _HIGH = 40, -10, 10
+
+
+class Peer(NamedTuple):
+    make: Callable[[Task], Variant]
+    records: str
+    package: str = "torch"
+
+
+def _cmn_ai(task: Task) -> Variant:
+    from cmn_ai.callbacks.hook import ActivationStats
+
+    model, layers = task.twin()
+    learner = types.SimpleNamespace(training=True)
+    callbacks = {
+        kind: ActivationStats(list(layers.values()), is_forward, _BINS, (_LOW, _HIGH))
+        for kind, is_forward in _DIRECTIONS.items()
+    }
+    for callback in callbacks.values():
+        callback.set_learner(learner)
+        callback.before_fit()
+
+    def step(number: int) -> None:
+        learner.training = number % task.every == 0  # its only switch
+        task.workload.step(model)
+
+    def stds() -> Stds:
+        return {
+            Site(name, kind): float(hook.stats[1][0])
+            for kind, callback in callbacks.items()
+            for name, hook in zip(layers, callback.hooks, strict=True)
+            if hook.stats
+        }
+
+    return Variant(task.counted(step), stds)
+
+
+def _fastai(task: Task, cpu: bool) -> Variant:
+    from fastai.callback.hook import ActivationStats
+
+    model, layers = task.twin()
+    learner = types.SimpleNamespace(training=True, train_iter=0)
+    options = {"modules": list(layers.values()), "every": task.every if task.every > 1 else None}
+    callbacks = {
+        kind: ActivationStats(with_hist=True, is_forward=is_forward, cpu=cpu, **options)
+        for kind, is_forward in _DIRECTIONS.items()
+    }
+    for callback in callbacks.values():
+        callback.learn = learner
+        callback.before_fit()
+
+    def step(number: int) -> None:
+        learner.train_iter = number
+        for callback in callbacks.values():
+            callback.before_batch()
+        task.workload.step(model)
+        for callback in callbacks.values():
+            callback.after_batch()
+
+    def stds() -> Stds:
+        return {
+            Site(name, kind): (found[0] if isinstance(found, list) else found)["std"]
+            for kind, callback in callbacks.items()
+            for name, found in zip(layers, callback.stats[0], strict=True)
+            if found
+        }
+
+    return Variant(task.counted(step), stds)
+
+
+def _torchlens(task: Task) -> Variant:
+    from torchlens import trackers
+
+    model, layers = task.twin()
+    inputs: list[Any] = []
+    with model.register_forward_pre_hook(lambda _, args: inputs.append(args)):
+        task.workload.step(model)
+    sink = trackers.MemorySink()
+    session = trackers.watch(
+        model,
+        to=sink,
+        signals=["activations"],
+        select=list(layers),
+        example_input=inputs[0],
+        every=task.every,
+        hist_every=task.every,
+    )
+
+    def step(number: int) -> None:
+        with session.step(number):
+            task.workload.step(model)
+
+    def stds() -> Stds:
+        values = {point.tag: point.value for point in sink.scalars if point.step == 0}
+        counts = {name: values.get(f"activations/count/{name}", 0) for name in layers}
+        return {  # its std divides by n
+            Site(name, "activation"): values[f"activations/std/{name}"] * (n / (n - 1)) ** 0.5
+            for name, n in counts.items()
+            if n > 1
+        }
+
+    return Variant(task.counted(step), stds, close=session.close)
+
+
+def _tensorboard(task: Task) -> Variant:
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+    from torch.utils.tensorboard import SummaryWriter
+
+    folder = tempfile.TemporaryDirectory()
+    writer = SummaryWriter(folder.name)
+    tags: dict[Site, str] = {}
+
+    def read(site: Site, step: int, x: Tensor) -> None:
+        writer.add_histogram(tags.setdefault(site, f"site{len(tags)}"), x.float(), step)
+
+    def stds() -> Stds:
+        writer.flush()
+        events = EventAccumulator(folder.name).Reload()
+        found = {site: events.Histograms(tag)[0].histogram_value for site, tag in tags.items()}
+        return {
+            site: (max(h.sum_squares - h.sum**2 / h.num, 0) / max(h.num - 1, 1)) ** 0.5
+            for site, h in found.items()
+        }
+
+    def close() -> None:
+        writer.close()
+        folder.cleanup()
+
+    return Variant(hooked(task, read), stds, close=close)
+
+
+def _without_syncs(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """`histc` with a given range waits for no device, and beats `scatter_add_` on the CPU."""
+    x = x.float()
+    mean = x.mean()
+    # Cheaper than `std`, whose Welford update is scalar on the CPU.
+    std = torch.linalg.vector_norm(x - mean) / (x.numel() - 1) ** 0.5
+    return mean, std, x.clamp(_LOW, _HIGH).histc(_BINS, _LOW, _HIGH)
+
+
+def _for_inductor(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Inductor fuses the binning and the scatter, where it would call `histc` as it is."""
+    x = x.float()
+    bins = ((x - _LOW) * (_BINS / (_HIGH - _LOW))).nan_to_num().clamp(0, _BINS - 1).long()
+    counts = bins.new_zeros(_BINS).scatter_add_(0, bins, torch.ones_like(bins))
+    return x.mean(), x.std(), counts
+
+
+def _plain_torch(task: Task, compiled: bool) -> Variant:
+    summarize = torch.compile(_for_inductor, dynamic=True) if compiled else _without_syncs
+    latest: dict[Site, tuple[Tensor, Tensor, Tensor]] = {}
+
+    def read(site: Site, step: int, x: Tensor) -> None:
+        latest[site] = summarize(x.flatten().detach())
+
+    return Variant(hooked(task, read), lambda: {s: float(found[1]) for s, found in latest.items()})
+
+
+_THREE = "mean, std and histogram"
+PEERS = {
+    "plain torch": Peer(functools.partial(_plain_torch, compiled=False), _THREE),
+    "plain torch, statistics compiled": Peer(
+        functools.partial(_plain_torch, compiled=True), _THREE
+    ),
+    "cmn_ai": Peer(_cmn_ai, _THREE, "cmn_ai"),
+    "fastai": Peer(functools.partial(_fastai, cpu=True), f"{_THREE}, near zero", "fastai"),
+    "fastai, cpu=False": Peer(
+        functools.partial(_fastai, cpu=False), f"{_THREE}, near zero", "fastai"
+    ),
+    "torchlens": Peer(
+        _torchlens, "activations only: moments, extremes, log histogram", "torchlens"
+    ),
+    "TensorBoard": Peer(
+        _tensorboard, "add_histogram: sums, extremes, log histogram", "tensorboard"
+    ),
+}

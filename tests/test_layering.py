@@ -1,0 +1,68 @@
+"""Each part imports only from those before it, as docs/architecture.md lists them."""
+
+import ast
+import re
+from importlib.util import resolve_name
+from pathlib import Path
+
+import pytest
+
+import layerscope
+
+ROOT = Path(layerscope.__file__).parent
+LAYERS = [
+    "data",
+    "kernels",
+    "storage",
+    "recording",
+    "inspection",
+    "analysis",
+    "integrations",
+    "bench",
+    "cli",
+]
+NOT_IN = {
+    "data": {"torch", "pyarrow", "matplotlib"},
+    "storage": {"torch", "kernels"},
+    "analysis": {"torch", "kernels", "recording", "inspection"},
+}
+FILES = [path for path in ROOT.rglob("*.py") if path != ROOT / "__init__.py"]
+
+
+def layer_of(name):
+    return "cli" if name == "__main__" else name if name in LAYERS else "data"
+
+
+def imports_of(path):
+    package = ".".join(path.relative_to(ROOT.parent).parent.parts)
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_imports_point_one_way(layer):
+    files = [p for p in FILES if layer_of(p.relative_to(ROOT).with_suffix("").parts[0]) == layer]
+    assert files
+    barred = NOT_IN.get(layer, set()) | set(LAYERS[LAYERS.index(layer) + 1 :])
+    for path in files:
+        for top, *rest in (name.split(".") for name in imports_of(path)):
+            if top == "layerscope":  # its public names would be a way round
+                top = "cli" if not rest or rest[0] in layerscope.__all__ else layer_of(rest[0])
+            assert top not in barred, f"{path} imports from {top}"
+
+
+def test_private_parts_of_torch_are_named_in_one_file():
+    def uses_them(path):
+        nodes = ast.walk(ast.parse(path.read_text("utf-8")))
+        names = [
+            *imports_of(path),
+            *(ast.unparse(n) for n in nodes if isinstance(n, ast.Attribute)),
+        ]
+        dotted = (name.split(".") for name in names if re.fullmatch(r"torch\.[\w.]+", name))
+        return any(part[0] == "_" and part[-1] != "_" for parts in dotted for part in parts)
+
+    assert [path.name for path in FILES if uses_them(path)] == ["torch_private.py"]
