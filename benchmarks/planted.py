@@ -152,7 +152,17 @@ FAULTS = {
 }
 
 
-def train(name, seed, steps=60, rate=1e-3, prepare=None, each_step=None, omit=None, sgd=False):
+def train(
+    name,
+    seed,
+    steps=60,
+    rate=1e-3,
+    prepare=None,
+    each_step=None,
+    omit=None,
+    sgd=False,
+    loss_factor=1,
+):
     torch.manual_seed(seed)
     model, (inputs, targets) = build(name), data(name)
     if prepare:
@@ -166,9 +176,8 @@ def train(name, seed, steps=60, rate=1e-3, prepare=None, each_step=None, omit=No
             if each_step:
                 each_step(model, step)
             batch = torch.randint(len(inputs), (32,))
-            nn.functional.cross_entropy(
-                model(inputs[batch]).flatten(0, -2), targets[batch].flatten()
-            ).backward()
+            logits = model(inputs[batch]).flatten(0, -2)
+            (nn.functional.cross_entropy(logits, targets[batch].flatten()) * loss_factor).backward()
             optimizer.step()
             optimizer.zero_grad()
             monitor.step()
@@ -181,6 +190,10 @@ MODELS = ("mlp", "cnn", "lstm", "transformer")
 def names_the_cause(fault, findings):
     code, name, _ = FAULTS[fault]
     return bool(findings) and findings[0].code == code and findings[0].name.startswith(name)
+
+
+def underflows_float16(findings):
+    return any(f.code == "precision" and "to zero in float16" in f.message for f in findings)
 
 
 def alarms(history):

@@ -21,9 +21,19 @@ def test_planted_faults(benchmark, report, fault):
         )
         return sum(planted.names_the_cause(fault, layerscope.diagnose(run)) for run in runs)
 
-    report(
-        f"first finding names the cause: {fault}", benchmark.pedantic(hits), "{} of 12", at_least=12
-    )
+    report(f"named first: {fault}", benchmark.pedantic(hits), "{} of 12", at_least=12)
+
+
+def test_gradients_too_small_for_float16(benchmark, report):
+    """Information, since a float32 run is none the worse: so it need not come first."""
+
+    def hits():
+        runs = (
+            planted.train(m, seed, 5, loss_factor=1e-6) for m in planted.MODELS for seed in SEEDS
+        )
+        return sum(planted.underflows_float16(layerscope.diagnose(run)) for run in runs)
+
+    report("found: a loss scaled by 1e-6", benchmark.pedantic(hits), "{} of 12", at_least=12)
 
 
 def test_healthy_runs(benchmark, report):

@@ -19,6 +19,15 @@ def test_every_leaf_at_every_step(table, report, name, seconds, target):
     )
 
 
+def test_a_plain_read_of_the_same_tensors(race, report):
+    """The floor for any tool that looks at every value."""
+    task = variants.Task(models.cnn())
+    summed = variants.hooked(task, lambda site, step, x: x.sum())
+    result = race({"bare": variants.bare(task).step, "sum": summed}, 200)
+    added = Figure.of(result.seconds("sum") / result.seconds("bare") - 1)
+    report("cnn: added time of hooks that only call torch.sum", added, "{:+.1%}")
+
+
 def test_host_time_for_each_layer(race, report):
     workload = models.tiny_layers()
     task, empty = variants.Task(workload), variants.twin(workload.model)

@@ -114,6 +114,15 @@ def edges():
                         bins,
                         bins_range,
                     )
+    for (lo, hi), bins in [*((r, 40) for r in ranges), ((-8, 8), 2), ((0, 1), 4096)]:
+        for edge in np.linspace(lo, hi, bins + 1)[[1, bins // 2, -2]]:
+            # All in the two bins around one edge, from the very next floats to a third of a bin.
+            gaps = (hi - lo) / bins / 3 * 2.0 ** -np.linspace(0, 30, 121)
+            x = np.float32([*(edge - gaps), edge, *(edge + gaps), np.nan])
+            x = np.concatenate([x, *(np.nextafter(x, np.float32(to)) for to in (-np.inf, np.inf))])
+            yield Case(
+                f"around {edge} of {bins} over {lo, hi}", torch.from_numpy(x), bins, (lo, hi)
+            )
     yield Case("few of many bins", (normal() * 0.02 + 5).float(), 4096)
 
 

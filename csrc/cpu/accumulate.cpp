@@ -10,9 +10,8 @@ namespace layerscope::cpu {
 namespace {
 
 // Chunks depend on the tensor's size alone and merge in order, so that threads change no bit.
-constexpr int64_t kChunkUnit = 8192;
+constexpr int64_t kChunkUnit = 16384;
 constexpr int64_t kMaxChunks = 256;
-constexpr int64_t kChunksPerThread = 2;  // with fewer, waking a thread costs more than it saves
 
 struct Counters {
   int64_t* counts;
@@ -60,7 +59,7 @@ Sums read_in_chunks(const Layout& layout, const Request& request, ChunkKernel* k
   const int64_t chunks = divide_up(layout.elements, length);
   const int words = kHist + request.bins;
   // The team keeps torch's size or stays at one: resizing it makes OpenMP end and start threads.
-  [[maybe_unused]] const bool shared = threads > 1 && chunks >= 2 * kChunksPerThread;
+  [[maybe_unused]] const bool shared = threads > 1 && layout.elements >= 2 * kChunkUnit;
   Sums partial[kMaxChunks];
 #pragma omp parallel num_threads(threads) if (shared)
   {

@@ -120,6 +120,11 @@ inline void count_codes(uint8_t* bytes, int length, int base, int top, int* coun
 
 inline int exponent_of(float x) { return read_as<uint32_t>(&x) >> 23 & 0xff; }
 
+inline float float_before(float x) {
+  const uint32_t bits = read_as<uint32_t>(&x);
+  return float_from_bits(x > 0 ? bits - 1 : (bits | 0x80000000) + 1);
+}
+
 // Range::bin() for vectors, except at the ends: a NaN or anything from `hi` up may give `bins`,
 // and anything below the range gives 0 or less.
 struct Binner {
@@ -139,6 +144,17 @@ struct Binner {
         multiplies(std::isnormal(per_unit) && read_as<uint32_t>(&per_unit) << 9 == 0 &&
                    double{per_unit} * r.width == r.bins && offset == -double{r.lo} * per_unit) {}
 
+  // The least float of a bin, or NaN where that is not quickly found. The rule rounds up to `bin`
+  // from halfway between it and the float before it.
+  float start_of(int bin) const {
+    const float whole = static_cast<float>(bin);
+    const double exact = ((double{whole} + float_before(whole)) / 2 - offset) / per_unit;
+    if (!std::isfinite(exact)) return NAN;
+    const float nearest = static_cast<float>(exact);
+    const float start = nearest < exact ? -float_before(-nearest) : nearest;
+    return range.bin(start) == bin && range.bin(float_before(start)) == bin - 1 ? start : NAN;
+  }
+
   template <bool kMultiply, bool kClamp>
   Ints bins_of(Floats x) const {
     const Floats bins = splat(static_cast<float>(range.bins));
@@ -148,18 +164,15 @@ struct Binner {
   }
 
   template <bool kMultiply, bool kClamp>
-  void write_codes(Block block, int first_bin, uint8_t* codes, Lookahead& lookahead) const {
+  void write_codes(Block block, int first_bin, uint8_t* codes) const {
     const Binner self = *this;
-    Lookahead ahead = lookahead;
     for (int i = 0; i < block.length; i += kStep) {
-      ahead.fetch<1>();
       Ints bins[4];
       LAYERSCOPE_UNROLL
       for (int j = 0; j < 4; ++j)
         bins[j] = self.bins_of<kMultiply, kClamp>(block.at(i + j * kLanes));
       store(codes + i, pack_codes(bins, first_bin));
     }
-    lookahead = ahead;
   }
 
   // For a block that spans more bins than there are codes. NaNs land in `last_bin`.
@@ -246,13 +259,20 @@ class BlockKernel {
       hist[last] += block.length;
       return;
     }
+    // Most gradients lie in the two bins around zero, which one comparison tells apart.
+    if (const float edge = last - first == 1 ? binner_.start_of(last) : NAN; !std::isnan(edge)) {
+      const int lower = count_values<Test::kLess>(block, edge);
+      hist[first] += lower;
+      hist[last] += block.length - lower;
+      return;
+    }
     if (last - first >= kCodes) return binner_.count_singly(block, last, hist);
     if (!binner_.multiplies) {
-      binner_.write_codes<false, true>(block, first, codes_, ahead);
+      binner_.write_codes<false, true>(block, first, codes_);
     } else if (outside || nans) {
-      binner_.write_codes<true, true>(block, first, codes_, ahead);
+      binner_.write_codes<true, true>(block, first, codes_);
     } else {
-      binner_.write_codes<true, false>(block, first, codes_, ahead);
+      binner_.write_codes<true, false>(block, first, codes_);
     }
     int room[8 + kCodes + 8];
     int* const codes = room + 8;

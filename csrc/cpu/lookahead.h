@@ -2,6 +2,8 @@
 // The hardware stops fetching while those passes run from the cache, and memory would sit idle.
 #pragma once
 
+#include <algorithm>
+
 #include "../layout.h"
 
 namespace layerscope::cpu {
@@ -12,19 +14,23 @@ class BasicLookahead {
  public:
   BasicLookahead(const Layout& layout, int64_t index)
       : next_(reinterpret_cast<uintptr_t>(layout.address(index))),
+        pace_(kVectorBytes * size_of(layout.dtype) / 4),
         row_(layout.sizes[0] * layout.strides[0]),
         left_(layout.dims == 1 ? INT64_MAX : row_ - index % layout.sizes[0] * layout.strides[0]),
         gap_(layout.dims == 1 ? 0 : layout.strides[1] - row_) {}
 
-  // Asks for kVectors vectors' worth.
+  // Asks for the values of kVectors vectors of floats.
   template <int kVectors>
   LAYERSCOPE_SHARED void fetch() {
-    constexpr int kBytes = kVectors * kVectorBytes, kPiece = kBytes < 128 ? kBytes : 128;
-    _Pragma("GCC unroll 4") for (int done = 0; done < kBytes; done += kPiece) {
+    constexpr int kAtOnce = std::min(kVectors, 128 / kVectorBytes);
+    _Pragma("GCC unroll 4") for (int done = 0; done < kVectors; done += kAtOnce) {
+      const int64_t piece = kAtOnce * pace_;
       __builtin_prefetch(reinterpret_cast<const void*>(next_), 0, 2);
-      if (kPiece > 64) __builtin_prefetch(reinterpret_cast<const void*>(next_ + 64), 0, 2);
-      next_ += kPiece;
-      left_ -= kPiece;
+      if (kAtOnce * kVectorBytes > 64) {
+        __builtin_prefetch(reinterpret_cast<const void*>(next_ + piece / 2), 0, 2);
+      }
+      next_ += piece;
+      left_ -= piece;
       if (__builtin_expect(left_ <= 0, 0)) {
         next_ += left_ + gap_;
         left_ = row_;
@@ -34,6 +40,7 @@ class BasicLookahead {
 
  private:
   uintptr_t next_;
+  int64_t pace_;  // the bytes that make one vector of floats; running further ahead is slower
   int64_t row_, left_, gap_;  // in bytes: a row, what remains of this one, and the gap to the next
 };
 

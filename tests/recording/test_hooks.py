@@ -195,3 +195,18 @@ def test_nested_tensors_of_a_padded_encoder():
         output = model(torch.randn(2, 5, 8), src_key_padding_mask=padding)
     assert_summarizes(monitor.history()["layers.0.norm2", "activation"][0], output[~padding])
     assert ("layers.0.self_attn.out_proj", "activation") in monitor.history().silent
+
+
+def test_the_users_own_tensor_hooks_work_before_and_after_ours():
+    model, seen = nn.Sequential(nn.Linear(2, 2), nn.Tanh()), []
+    model[0].register_forward_hook(lambda m, args, out: out.register_hook(seen.append) and None)
+    with layerscope.watch(model) as monitor:
+        output = model(torch.ones(3, 2))
+        output.register_hook(lambda gradient: gradient * 0).remove()
+        output.register_hook(seen.append)
+        output.retain_grad()
+        output.sum().backward()
+    assert len(seen) == 2
+    assert output.grad.sum() == 6
+    for name, gradient in zip("10", seen, strict=True):
+        assert monitor.history()[name, "gradient"].mean == pytest.approx([gradient.mean().item()])

@@ -81,6 +81,28 @@ def view_base(x: torch.Tensor) -> torch.Tensor | None:
     return x._base
 
 
+class _Hooks(dict[int, Any]):
+    """A handle refers to its hooks weakly, which a plain dict does not allow."""
+
+
+def hook_unless_view(x: Any, hook: Callable[..., Any]) -> bool:
+    """`x.register_hook(hook)` for a plain tensor, without the handle that is most of its cost.
+
+    A leaf is passed over. For a view it does nothing either, and returns False.
+    """
+    node = x.grad_fn
+    if node is None:
+        return True
+    if x._base is not None:
+        return False
+    if x._backward_hooks is None:
+        x._backward_hooks = _Hooks({-1: hook})  # handles count from 0
+        node._register_hook_dict(x)
+    else:
+        x.register_hook(hook)
+    return True
+
+
 class VersionWatch:
     """Tells whether a tensor was changed in place, without keeping its memory or graph alive."""
 

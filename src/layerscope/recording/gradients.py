@@ -13,7 +13,7 @@ import torch
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from ..kernels.torch_private import VersionWatch, in_function_transform, view_base
-from .structure import tensors_in
+from .structure import children_of
 
 Receiver = Callable[[torch.Tensor | None], torch.Tensor | None]
 
@@ -43,7 +43,15 @@ def stands_for(base: torch.Tensor, output: torch.Tensor, others: Any) -> bool:
     """Whether `output` is all of `base`, and the only way for a gradient to reach it."""
     if base.numel() != output.numel() or base.dtype != output.dtype:
         return False
-    return not any(x is base or view_base(x) is base for _, x in tensors_in(others))
+    return not _reaches(others, base)
+
+
+def _reaches(value: Any, base: torch.Tensor) -> bool:
+    if isinstance(value, torch.Tensor):
+        return value is base or view_base(value) is base
+    # A plain tuple is the usual case, and needs none of the paths that `children_of` spells out.
+    items = value if type(value) is tuple else [item for _, item in children_of(value)]
+    return any(_reaches(item, base) for item in items)
 
 
 class _ViewRoute:

@@ -13,6 +13,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ..kernels.torch_private import (
     backward_pass_id,
+    hook_unless_view,
     in_backward_of_several_outputs,
     never_a_compiled_frame,
 )
@@ -126,30 +127,54 @@ class OutputTap(Tap):
     def attach(self, module: nn.Module, kinds: Collection[str]) -> RemovableHandle:
         self._activation = "activation" in kinds
         self._gradient = "gradient" in kinds
+        self._usual: dict[bool, tuple[Any, Any]] = {}
+        """By mode, what takes a lone tensor's values and what takes its gradient, if anything."""
         return module.register_forward_hook(self, with_kwargs=True)
 
     def __call__(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
     ) -> None:
         if is_compiling():
-            self._trace(output, (args, kwargs))
-        elif self._recorder.awake and self._recorder.wanted():
-            if type(output) is Tensor and output.is_floating_point():
-                self._observe("", output, (args, kwargs))
-            else:
-                for path, x in floating_tensors_in(output):
-                    self._observe(path, x, (args, kwargs, None if x is output else output))
+            return self._trace(output, (args, kwargs))
+        recorder = self._recorder
+        if not (recorder.on or (recorder.awake and recorder.wanted())):
+            return
+        if type(output) is not Tensor or not output.is_floating_point():
+            for path, x in floating_tensors_in(output):
+                self._observe(path, x, (args, kwargs, None if x is output else output))
+            return
+        # From here on is the usual case, which spends nothing on a call that it can do without.
+        training = self._model.training
+        if training not in self._usual:
+            self._usual[training] = self._takers("", training)
+        take_values, take_gradient = self._usual[training]
+        if take_values and backward_pass_id() == -1:
+            take_values(output)
+        if take_gradient:
+            try:
+                if not hook_unless_view(output, take_gradient):
+                    on_gradient(output, (*args, *kwargs.values()), take_gradient, True)
+            except Exception as error:
+                self._skip_gradient("", error)
 
     def _observe(self, path: str, x: Tensor, others: Any) -> None:
-        training = self._model.training
-        if self._activation and backward_pass_id() == -1:
-            self._probe(path, "activation", training).record(x)
-        if self._gradient:
-            probe = self._probe(path, "gradient", training)
+        take_values, take_gradient = self._takers(path, self._model.training)
+        if take_values and backward_pass_id() == -1:
+            take_values(x)
+        if take_gradient:
             try:
-                on_gradient(x, others, probe.record_gradient, True)
+                on_gradient(x, others, take_gradient, True)
             except Exception as error:
-                self._recorder.skip(probe.owner.site, first_line(error))
+                self._skip_gradient(path, error)
+
+    def _takers(self, path: str, training: bool) -> tuple[Any, Any]:
+        return (
+            self._activation and self._probe(path, "activation", training).record,
+            self._gradient and self._probe(path, "gradient", training).record,
+        )
+
+    def _skip_gradient(self, path: str, error: Exception) -> None:
+        self._recorder.skip(Site(self._site_name(path), "gradient"), first_line(error))
 
     def _trace(self, output: Any, inputs: Any) -> None:
         for path, x in floating_tensors_in(output):

@@ -35,6 +35,7 @@ class Pool:
         self.device = device
         self.companions: list[torch.Tensor] = []
         """Other memory that a captured graph writes to, which must live as long as the rows."""
+        self._is_cuda = device.type == "cuda"
         self._binning = binning
         self._page_rows = page_rows
         self._buffer_bytes = buffer_bytes
@@ -52,7 +53,7 @@ class Pool:
                 for kind in ("gradient", "weight_gradient")
             }
         self._add_page()
-        if device.type == "cuda" and dispatch.has_device_kernel(device):
+        if self._is_cuda and dispatch.has_device_kernel(device):
             cuda.scratch(device.index).restock()
 
     @property
@@ -74,7 +75,7 @@ class Pool:
         page = self._pages[-1]
         with unobserved():
             row = page.rows[page.used]
-        enabled = self.enabled if self.device.type == "cuda" else None
+        enabled = self.enabled if self._is_cuda else None
         writer = dispatch.RowWriter(row, self._binning, self.factors.get(owner.site.kind), enabled)
         page.used += 1
         self._owners.append(owner)
@@ -92,7 +93,7 @@ class Pool:
                 ).reciprocal_()
 
     def is_capturing(self) -> bool:
-        return self.device.type == "cuda" and cuda.is_capturing()
+        return self._is_cuda and cuda.is_capturing()
 
     def keep_forever(self) -> None:
         _captured.add(self)

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, get_num_threads
 from torch.utils.hooks import unserializable_hook
 
-from ..kernels import cuda
 from ..kernels.dispatch import RowWriter, stream_key
 from ..kernels.gate import DTYPE_CODES, readable_parts
 from ..kernels.torch_private import never_a_compiled_frame
 from ..notices import first_line
 from .batch import Owner
 from .distributed import is_dtensor, own_part
+from .pool import Pool
 from .recorder import Recorder
 
 
@@ -26,31 +26,27 @@ class Probe:
         self._recorder = recorder
         self._loss_scale = recorder.loss_scale if owner.site.kind == "gradient" else None
         self._channels = recorder.channels if owner.site.kind == "activation" else None
-        self._writers: dict[tuple[torch.device, object], RowWriter] = {}
+        self._writers: dict[tuple[torch.device, object], tuple[RowWriter, Pool]] = {}
         self._add_cpu: Callable[..., None] | None = None
 
-    def record(self, x: Tensor) -> None:
-        """Never raises: what cannot be read is skipped, with one warning for the site."""
+    @unserializable_hook
+    def record(self, x: Tensor | None) -> None:
+        """Also a tensor hook. It never raises: what cannot be read is skipped, with one warning."""
+        recorder, add = self._recorder, self._add_cpu
         # The usual tensor goes straight to the kernel. For any other of this type and device, one
         # of these calls raises or the kernel rejects the null pointer, and the gate decides.
-        add = self._add_cpu
-        if add is not None and type(x) is Tensor and x.is_cpu and not x.is_neg():
+        if add is not None and recorder.on and type(x) is Tensor and x.is_cpu and not x.is_neg():
             try:
                 return add(
                     x.data_ptr(), DTYPE_CODES[x.dtype], x.shape, x.stride(), get_num_threads()
                 )
             except (RuntimeError, ValueError, KeyError, TypeError):
                 pass
-        try:
-            self._record_any(x)
-        except Exception as error:
-            self._recorder.skip(self.owner.site, first_line(error))
-
-    @unserializable_hook
-    def record_gradient(self, gradient: Tensor | None) -> None:
-        recorder = self._recorder
-        if gradient is not None and (recorder.on or recorder.wanted()):
-            self.record(gradient)
+        if x is not None and recorder.wanted():
+            try:
+                self._record_any(x)
+            except Exception as error:
+                recorder.skip(self.owner.site, first_line(error))
 
     def _record_any(self, x: Tensor) -> None:
         whole = x
@@ -62,23 +58,22 @@ class Probe:
         parts = readable_parts(x)
         for part in parts:
             device = part.device
-            writer = self._writer(device)
+            key = device, stream_key(device)
+            writer, pool = self._writers.get(key) or self._new_writer(key)
             if self._loss_scale:
-                self._loss_scale.prepare(self._recorder.pool(device))
-            if device.type == "cuda" and cuda.is_capturing():
-                self._recorder.pool(device).keep_forever()
+                self._loss_scale.prepare(pool)
+            if pool.is_capturing():
+                pool.keep_forever()
             writer.add(part)
         if self._channels and len(parts) == 1 and not x.is_nested:
-            self._channels.add(self.owner, parts[0], whole, self._recorder.pool(device))
+            self._channels.add(self.owner, parts[0], whole, pool)
 
-    def _writer(self, device: torch.device) -> RowWriter:
-        key = device, stream_key(device)
-        writer = self._writers.get(key)
-        if writer is None:
-            writer = self._writers[key] = self._recorder.new_writer(self.owner, device)
-            if writer.add_cpu and not (self._loss_scale or self._channels):
-                self._add_cpu = writer.add_cpu
-        return writer
+    def _new_writer(self, key: tuple[torch.device, object]) -> tuple[RowWriter, Pool]:
+        writer = self._recorder.new_writer(self.owner, key[0])
+        if writer.add_cpu and not (self._loss_scale or self._channels):
+            self._add_cpu = writer.add_cpu
+        self._writers[key] = writer, self._recorder.pool(key[0])
+        return self._writers[key]
 
 
-never_a_compiled_frame(Probe.record_gradient)
+never_a_compiled_frame(Probe.record)
