@@ -6,6 +6,7 @@
 
 #include "cpu/accumulate.h"
 #include "cuda/accumulate.h"
+#include "exchange.h"
 
 namespace py = pybind11;
 
@@ -66,18 +67,23 @@ class Target {
 
   void add_cpu(uintptr_t data, int dtype, const py::tuple& shape, const py::tuple& strides,
                int threads) {
-    const Layout layout = checked(layout_of(data, dtype, shape, strides));
-    const cpu::InstructionSet& set = *instructions;
-    if (layout.elements < kReleaseGilFrom) return cpu::accumulate(layout, request_, set, 1, *row_);
-    // The live row is written only under the GIL, since other threads may add to it or reset it.
-    std::vector<int64_t> words(row_words(request_.bins));
-    Row& own = *reinterpret_cast<Row*>(words.data());
-    {
-      const py::gil_scoped_release released;
-      cpu::accumulate(layout, request_, set, std::max(threads, 1), own);
+    add(checked(layout_of(data, dtype, shape, strides)), [=] { return threads; });
+  }
+
+  // Returns false, having added nothing, unless the object is a usual array in host memory.
+  template <class Threads>
+  bool add_described(const dlpack::Exchange& exchange, PyObject* object, Threads threads) {
+    dlpack::Array array;
+    if (exchange.describe(object, &array) != 0) {
+      PyErr_Clear();
+      return false;
     }
-    row_->moments.merge(own.moments);
-    for (int i = 0; i < kHist + request_.bins; ++i) row_->counts()[i] += own.counts()[i];
+    const std::optional<Dtype> dtype = array.host_dtype();
+    if (!dtype || !array.data || !array.strides || array.rank > kMaxDims || !suits_float32_) {
+      return false;
+    }
+    add({array.data + array.byte_offset, *dtype, array.rank, array.shape, array.strides}, threads);
+    return true;
   }
 
 #ifdef LAYERSCOPE_CUDA_ARCHITECTURES
@@ -90,6 +96,22 @@ class Target {
 #endif
 
  private:
+  template <class Threads>
+  void add(const Layout& layout, Threads count_threads) {
+    const cpu::InstructionSet& set = *instructions;
+    if (layout.elements < kReleaseGilFrom) return cpu::accumulate(layout, request_, set, 1, *row_);
+    // The live row is written only under the GIL, since other threads may add to it or reset it.
+    std::vector<int64_t> words(row_words(request_.bins));
+    Row& own = *reinterpret_cast<Row*>(words.data());
+    {
+      const int threads = count_threads();
+      const py::gil_scoped_release released;
+      cpu::accumulate(layout, request_, set, std::max(threads, 1), own);
+    }
+    row_->moments.merge(own.moments);
+    for (int i = 0; i < kHist + request_.bins; ++i) row_->counts()[i] += own.counts()[i];
+  }
+
   const Layout& checked(const Layout& layout) const {
     if (layout.dtype != Dtype::kFloat64 && !suits_float32_) {
       throw py::value_error("the range is unusable in float32");
@@ -101,6 +123,18 @@ class Target {
   const Request request_;
   const bool suits_float32_;
 };
+
+// Target::add_described as a function of the array alone, or None if its type cannot describe it.
+py::object quick_adder(const py::object& owner, const py::capsule& capsule,
+                       const py::function& count_threads) {
+  const auto* exchange = capsule.get_pointer<const dlpack::Exchange>();
+  if (exchange->major_version != 1 || !exchange->describe) return py::none();
+  return py::cpp_function(
+      [owner, target = owner.cast<Target*>(), exchange, count_threads](py::handle array) {
+        return target->add_described(*exchange, array.ptr(),
+                                     [&] { return count_threads().cast<int>(); });
+      });
+}
 
 // `shape` and `strides` are those of one channel. A negative device is the CPU.
 void add_channels(uintptr_t data, int dtype, const py::tuple& shape, const py::tuple& strides,
@@ -176,6 +210,7 @@ PYBIND11_MODULE(_native, module) {
   target.def(py::init<uintptr_t, int, double, double, uintptr_t, uintptr_t>());
   target.def("point_at", &Target::point_at);
   target.def("add_cpu", &Target::add_cpu);
+  target.def("quick_adder", quick_adder);
 #ifdef LAYERSCOPE_CUDA_ARCHITECTURES
   module.attr("CUDA_ARCHITECTURES") = std::vector<int>{LAYERSCOPE_CUDA_ARCHITECTURES};
   target.def("add_cuda", &Target::add_cuda);

@@ -24,7 +24,7 @@ def test_added_time_against_the_originals(race, report, name, target, is_forward
         source.__name__: recording(source, workload, is_forward)
         for source in (layerscope, original)
     }
-    result = race(jobs | {"bare": variants.bare(variants.Task(workload)).step}, 80)
+    result = race(jobs | {"bare": variants.bare(variants.Task(workload)).step}, 150)
     ours, theirs = (result.seconds(job) - result.seconds("bare") for job in jobs)
     kind = "activations" if is_forward else "gradients"
     what = f"drop-in on {name}, {kind}: added time against cmn_ai's"

@@ -25,14 +25,20 @@ struct Counters {
 template <class Real>
 Sums scalar_chunk(const Layout& layout, int64_t begin, int64_t end, float factor,
                   const Request& request, int64_t* counts) {
+  constexpr bool kFloat64 = sizeof(Real) == 8;
   const Range<Real> range(request.lo, request.hi, request.bins);
-  const Dtype dtype = layout.dtype;
-  const int64_t stride = layout.strides[0];
-  Sums sums = Sums::empty(dtype == Dtype::kFloat64);
+  Sums sums = Sums::empty(kFloat64);
   Cursor(layout, begin).advance(end - begin, [&](const char* run, int64_t length) {
+    // Copies stay in registers.
+    Sums own = sums;
+    const Range<Real> own_range = range;
+    const Counters counters{counts};
+    const Dtype dtype = kFloat64 ? Dtype::kFloat64 : layout.dtype;
+    const int64_t step = layout.strides[0];
     for (int64_t i = 0; i < length; ++i) {
-      count_value(read_scaled(dtype, run + i * stride, factor), range, sums, Counters{counts});
+      count_value(read_scaled(dtype, run + i * step, factor), own_range, own, counters);
     }
+    sums = own;
   });
   return sums;
 }

@@ -34,7 +34,17 @@ struct AnyRuns {
   int64_t stride;
 
   void operator()(const char* run, int64_t length) {
-    for (int64_t i = 0; i < length; ++i) *target++ = read_float(dtype, run + i * stride);
+    if (dtype == Dtype::kFloat32) return gather(Dtype::kFloat32, run, length);
+    if (dtype == Dtype::kBfloat16) return gather(Dtype::kBfloat16, run, length);
+    gather(dtype, run, length);
+  }
+
+  // Inlined, so that a constant type costs nothing for each value.
+  LAYERSCOPE_SHARED void gather(Dtype type, const char* run, int64_t length) {
+    float* const to = target;
+    const int64_t step = stride;
+    target += length;
+    for (int64_t i = 0; i < length; ++i) to[i] = read_float(type, run + i * step);
   }
 };
 

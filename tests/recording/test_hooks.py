@@ -1,6 +1,7 @@
 """The recorded values, against plain hooks that clone."""
 
 import collections
+import contextlib
 import copy
 import dataclasses
 
@@ -210,3 +211,36 @@ def test_the_users_own_tensor_hooks_work_before_and_after_ours():
     assert output.grad.sum() == 6
     for name, gradient in zip("10", seen, strict=True):
         assert monitor.history()[name, "gradient"].mean == pytest.approx([gradient.mean().item()])
+
+
+def freed_view():
+    view = torch.ones(4096)[2048:]
+    view.untyped_storage().resize_(0)
+    return view
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+@pytest.mark.parametrize(
+    ("make", "mean"),
+    [
+        (lambda: torch.tensor([1 + 3j]).conj().imag, -3),
+        (lambda: torch.tensor([0.0, 6.0]).to_sparse(), 3),
+        (lambda: torch.tensor([0.0, 6.0]).to_mkldnn(), 3),
+        (lambda: torch.nested.nested_tensor([torch.ones(1), torch.full((2,), 4.0)]), 3),
+        (lambda: torch.tensor(3.0, dtype=torch.float64), 3),
+        (lambda: torch.tensor(3.0), 3),
+        (lambda: torch.full((2, 3), 3.0).bfloat16().T, 3),
+        (lambda: torch.full((2, 3), 3.0).half(), 3),
+        (lambda: torch.ones(2, device="meta"), None),
+        (freed_view, None),
+    ],
+)
+def test_an_unusual_tensor_at_a_site_that_has_seen_usual_ones(make, mean):
+    with layerscope.watch(model := nn.Identity()) as monitor:
+        model(torch.zeros(2))
+        monitor.step()
+        with contextlib.nullcontext() if mean else pytest.warns(match="skipping the activation"):
+            model(make())
+    assert monitor.history()["", "activation"].mean[1:].tolist() == pytest.approx(
+        [mean] * bool(mean)
+    )

@@ -89,7 +89,7 @@ def test_skipped_steps_read_no_tensor(monkeypatch):
     monitor = layerscope.watch(model, every=3)
     record = Probe.record
     monkeypatch.setattr(
-        Probe, "record", lambda *a: (steps.append(monitor.state_dict()["step"]), record(*a))
+        Probe, "record", lambda *a: steps.append(monitor.state_dict()["step"]) or record(*a)
     )
     train(model, monitor, 8)
     assert sorted(set(steps)) == monitor.history().steps.tolist() == [0, 3, 6]

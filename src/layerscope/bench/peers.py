@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import tempfile
 import types
 from collections.abc import Callable
@@ -146,29 +147,27 @@ def _tensorboard(task: Task) -> Variant:
     return Variant(hooked(task, read), stds, close=close)
 
 
-def _without_syncs(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """`histc` with a given range waits for no device, and beats `scatter_add_` on the CPU."""
+def _moments_and_bins(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     x = x.float()
     mean = x.mean()
-    # Cheaper than `std`, whose Welford update is scalar on the CPU.
     std = torch.linalg.vector_norm(x - mean) / (x.numel() - 1) ** 0.5
-    return mean, std, x.clamp(_LOW, _HIGH).histc(_BINS, _LOW, _HIGH)
-
-
-def _for_inductor(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Inductor fuses the binning and the scatter, where it would call `histc` as it is."""
-    x = x.float()
-    bins = ((x - _LOW) * (_BINS / (_HIGH - _LOW))).nan_to_num().clamp(0, _BINS - 1).long()
-    counts = bins.new_zeros(_BINS).scatter_add_(0, bins, torch.ones_like(bins))
-    return x.mean(), x.std(), counts
+    places = x.sub(_LOW).mul_(_BINS / (_HIGH - _LOW))
+    return mean, std, places.nan_to_num_().clamp_(0, _BINS - 1).long()
 
 
 def _plain_torch(task: Task, compiled: bool) -> Variant:
-    summarize = torch.compile(_for_inductor, dynamic=True) if compiled else _without_syncs
+    """On the CPU the norm beats `std`, and a scatter in rows, which threads can share, beats
+    `histc` and Inductor's own scatter. `bincount` would wait for a GPU.
+    """
+    first = torch.compile(_moments_and_bins, dynamic=True) if compiled else _moments_and_bins
     latest: dict[Site, tuple[Tensor, Tensor, Tensor]] = {}
 
     def read(site: Site, step: int, x: Tensor) -> None:
-        latest[site] = summarize(x.flatten().detach())
+        mean, std, bins = first(x.flatten().detach())
+        rows = bins.view(math.gcd(len(bins), 64), -1)
+        counts = rows.new_zeros(len(rows), _BINS)
+        counts.scatter_add_(1, rows, rows.new_ones(()).expand_as(rows))
+        latest[site] = mean, std, counts.sum(0)
 
     return Variant(hooked(task, read), lambda: {s: float(found[1]) for s, found in latest.items()})
 

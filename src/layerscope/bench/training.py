@@ -84,7 +84,8 @@ def step_cost(
         weights = Weights(model)
         stack.callback(weights.restore, gradients=True)
         rows, jobs = _prepare(entrants, task, Reference(task, weights), device, stack)
-        race = Race(jobs, device, warm_up=1)
+        # Beside slow peers there are few rounds, so the quick variants take several steps in each.
+        race = Race(jobs, device, warm_up=1, least_seconds=max(seconds / 120 * peers, 0.002))
         rounds = race.run_for(seconds, progress)
 
     for name in jobs:

@@ -1,3 +1,5 @@
+from collections.abc import Callable
+
 DTYPES: list[str]
 INSTRUCTION_SETS: list[str]
 CUDA_ARCHITECTURES: list[int]
@@ -41,6 +43,9 @@ class Target:
         threads: int,
         /,
     ) -> None: ...
+    def quick_adder(
+        self, exchange: object, count_threads: Callable[[], int], /
+    ) -> Callable[[object], bool] | None: ...
     # This method and the functions below exist only in a build with CUDA.
     def add_cuda(
         self,

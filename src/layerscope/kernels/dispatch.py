@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+from collections.abc import Callable
 
 import torch
 
@@ -82,22 +83,30 @@ class RowWriter:
     ) -> None:
         self._arguments = row, binning, factor, enabled  # which also keeps their memory alive
         self._launch: tuple[int, int, int] | None = None
-        self.add_cpu = None
-        """The CPU kernel itself, if it is the one in use, for callers that count nanoseconds."""
-        if not is_native(row.device):
+        self._is_native = is_native(row.device)
+        if not self._is_native:
             return
         addresses = (0 if scalar is None else scalar.data_ptr() for scalar in (factor, enabled))
         self._target = _native.Target(row.data_ptr(), *binning, *addresses)
-        if row.is_cpu:
-            self.add_cpu = self._target.add_cpu
-        else:
+        if not row.is_cpu:
             device = row.device.index
             stream = raw_cuda_stream(device)
             self._launch = cuda.scratch(device).address(stream), device, stream
 
+    def quick_adder(self) -> Callable[[torch.Tensor], bool] | None:
+        """For callers that count nanoseconds, if the CPU kernel is in use. Keep this writer alive.
+
+        It takes a plain Tensor with no negative bit and no storage offset, which need not have
+        passed the gate. It returns False, having added nothing, if it cannot read that.
+        """
+        if self._launch or not self._is_native:
+            return None
+        exchange = torch.Tensor.__dlpack_c_exchange_api__
+        return self._target.quick_adder(exchange, torch.get_num_threads)
+
     def move_to(self, rows: torch.Tensor, index: int) -> None:
         """Makes `rows[index]` the row. The caller keeps `rows` alive."""
-        if self._launch or self.add_cpu:
+        if self._is_native:
             self._target.point_at(rows.data_ptr() + 8 * index * rows.shape[1])
         else:
             with unobserved():
@@ -108,8 +117,8 @@ class RowWriter:
         dtype = DTYPE_CODES[x.dtype]
         if self._launch:
             self._target.add_cuda(x.data_ptr(), dtype, x.shape, x.stride(), *self._launch)
-        elif self.add_cpu:
-            self.add_cpu(x.data_ptr(), dtype, x.shape, x.stride(), torch.get_num_threads())
+        elif self._is_native:
+            self._target.add_cpu(x.data_ptr(), dtype, x.shape, x.stride(), torch.get_num_threads())
         else:
             fallback.accumulate(x, *self._arguments)
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 
 import torch
-from torch import Tensor, get_num_threads
+from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 
 from ..kernels.dispatch import RowWriter, stream_key
-from ..kernels.gate import DTYPE_CODES, readable_parts
+from ..kernels.gate import readable_parts
 from ..kernels.torch_private import never_a_compiled_frame
 from ..notices import first_line
 from .batch import Owner
@@ -19,7 +19,7 @@ from .recorder import Recorder
 
 
 class Probe:
-    __slots__ = ("_add_cpu", "_channels", "_loss_scale", "_recorder", "_writers", "owner")
+    __slots__ = ("_add_quickly", "_channels", "_loss_scale", "_recorder", "_writers", "owner")
 
     def __init__(self, recorder: Recorder, owner: Owner) -> None:
         self.owner = owner
@@ -27,21 +27,21 @@ class Probe:
         self._loss_scale = recorder.loss_scale if owner.site.kind == "gradient" else None
         self._channels = recorder.channels if owner.site.kind == "activation" else None
         self._writers: dict[tuple[torch.device, object], tuple[RowWriter, Pool]] = {}
-        self._add_cpu: Callable[..., None] | None = None
+        self._add_quickly: Callable[[Tensor], bool] | None = None
 
     @unserializable_hook
     def record(self, x: Tensor | None) -> None:
         """Also a tensor hook. It never raises: what cannot be read is skipped, with one warning."""
-        recorder, add = self._recorder, self._add_cpu
-        # The usual tensor goes straight to the kernel. For any other of this type and device, one
-        # of these calls raises or the kernel rejects the null pointer, and the gate decides.
-        if add is not None and recorder.on and type(x) is Tensor and x.is_cpu and not x.is_neg():
-            try:
-                return add(
-                    x.data_ptr(), DTYPE_CODES[x.dtype], x.shape, x.stride(), get_num_threads()
-                )
-            except (RuntimeError, ValueError, KeyError, TypeError):
-                pass
+        recorder, add = self._recorder, self._add_quickly
+        # The usual tensor goes straight to the kernel. An offset could hide a freed storage.
+        if (
+            add
+            and recorder.on
+            and type(x) is Tensor
+            and not (x.is_neg() or x.storage_offset())
+            and add(x)
+        ):
+            return
         if x is not None and recorder.wanted():
             try:
                 self._record_any(x)
@@ -70,8 +70,8 @@ class Probe:
 
     def _new_writer(self, key: tuple[torch.device, object]) -> tuple[RowWriter, Pool]:
         writer = self._recorder.new_writer(self.owner, key[0])
-        if writer.add_cpu and not (self._loss_scale or self._channels):
-            self._add_cpu = writer.add_cpu
+        if not (self._add_quickly or self._loss_scale or self._channels):
+            self._add_quickly = writer.quick_adder()
         self._writers[key] = writer, self._recorder.pool(key[0])
         return self._writers[key]
 
