@@ -30,13 +30,13 @@ def markdown(section):
 
 def plot(tables, path):
     import matplotlib.pyplot as plt
-    from matplotlib.ticker import FuncFormatter
 
     figure, panels = plt.subplots(
         1, len(tables), figsize=(11, 3.6), sharey=True, layout="constrained"
     )
     for axes, results in zip(panels, tables, strict=True):
         rows = [row for row in results["rows"] if row.get("added")]
+        rows = [row for row in rows if not row["variant"].startswith("compiled")]
         names = [row["variant"] for row in rows]
         added = [100 * row["added"]["median"] for row in rows]
         colours = ["#1f77b4" if "layerscope" in name else "#9aa1ad" for name in names]
@@ -44,10 +44,9 @@ def plot(tables, path):
         axes.bar_label(bars, [f"{value:+,.{int(value < 10)}f}%" for value in added], padding=3)
         axes.set(title=results["title"], xlabel="time added to a step (log scale)")
         axes.set_xscale("symlog", linthresh=1, linscale=0.3)
-        axes.set_xlim(0, 8 * max(added))
-        axes.xaxis.set_major_formatter(
-            FuncFormatter(lambda value, _: f"{value:,.0f}%" * (value > 1))
-        )
+        axes.set_xlim(0, 30 * max(added))
+        ticks = [tick for tick in (1, 100, 10_000) if tick < 30 * max(added)]
+        axes.set_xticks(ticks, [f"{tick:,}%" for tick in ticks])
         axes.spines[["top", "right"]].set_visible(False)
     panels[0].invert_yaxis()
     figure.savefig(path, dpi=100)

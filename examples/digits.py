@@ -104,7 +104,7 @@ def main() -> None:
         zeros = f"relu3 ends {last.zeros / last.count:.0%} zeros"
         print(f"{name}: loss {loss:.3f}; {zeros}; plots in {options.out / name}")
 
-    seconds, added = overhead(images, labels, options.steps)
+    seconds, added = overhead(images, labels, max(options.steps // 2, 1))
     info = layerscope.info()
     print(f"kernel: {info['cpu']} on {info['cpu_threads']} threads")
     print(f"overhead: {added:+.1%} on a step of {seconds * 1e3:.1f} ms, every leaf, every step")
