@@ -59,6 +59,12 @@ def test_a_random_step_is_checked_for_its_sites_alone():
     assert rows_of(*workload("cpu", nn.Dropout()))["layerscope"]["right"] == "sites only"
 
 
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+def test_a_weight_that_is_computed():
+    extra = nn.utils.weight_norm(nn.Linear(8, 8))
+    assert rows_of(*workload("cpu", extra))["layerscope"]["right"] == "yes"
+
+
 def test_mistakes_are_named():
     model, step = workload()
     with pytest.raises(TypeError, match="one argument"):
@@ -96,7 +102,9 @@ def test_a_wrong_kernel_is_not_timed(monkeypatch):
 
 
 def test_the_command_on_a_model_of_ones_own(tmp_path, capsys):
-    (tmp_path / "my model.py").write_text("from tests.test_bench import workload\nother = list")
+    (tmp_path / "my model.py").write_text(
+        "from tests.test_bench import workload\nother = list\nbad = lambda: 1 / 0"
+    )
     file, output = tmp_path / "my model.py", tmp_path / "new/results.json"
     arguments = [f"{file}:workload", "tiny", "--seconds=0", "--device=cpu", f"--json={output}"]
     assert cli.main(["bench", *arguments]) == 0
@@ -114,6 +122,7 @@ def test_the_command_on_a_model_of_ones_own(tmp_path, capsys):
         "resnet": "is not one of kernel",
         f"{file}:absent": "has no function 'absent'",
         f"{file}:other": "must return a model",
+        f"{file}:bad": "line 3: ZeroDivisionError",
         "--device=cuda:99": "there is no cuda:99",
     }.items():
         assert cli.main(["bench", argument]) == 2

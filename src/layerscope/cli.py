@@ -32,7 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         except BrokenPipeError:  # the reader, such as `head`, has seen enough
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 0
-        except (OSError, ValueError, MemoryError, ImportError) as error:
+        except (OSError, ValueError, TypeError, MemoryError, ImportError) as error:
             print(f"layerscope: {first_line(error)}", file=sys.stderr)
             return 2
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -58,6 +58,7 @@ class History(Mapping[tuple[str, str], Summary]):
     _replica_groups: Mapping[Site, int] = dataclasses.field(
         default_factory=dict
     )  # see ReplicaFilter
+    _last_eval_backward: int = -1  # the last step of this run with gradients in eval mode
 
     @property
     def silent(self) -> list[Site]:
@@ -75,7 +76,10 @@ class History(Mapping[tuple[str, str], Summary]):
         part = self._take(in_steps(self.steps, steps), np.array([s in wanted for s in self], bool))
         channels = {site: totals for site, totals in self.channels.items() if site in wanted}
         return dataclasses.replace(
-            part, _watched=tuple(s for s in self._watched if s in wanted), channels=channels
+            part,
+            _watched=tuple(s for s in self._watched if s in wanted),
+            channels=channels,
+            _last_eval_backward=self._last_eval_backward if steps is None else -1,
         )
 
     def to_pandas(self) -> pandas.DataFrame:
@@ -202,6 +206,11 @@ def in_steps(steps: Array, wanted: Steps) -> Array:
         )
     start, stop = wanted.start or 0, np.inf if wanted.stop is None else wanted.stop
     return (steps >= start) & (steps < stop) & ((steps - start) % (wanted.step or 1) == 0)
+
+
+def last_eval_backward(parts: Iterable[History]) -> int:
+    found = (p for p in parts if p.mode == "eval" and any(s.kind == "gradient" for s in p))
+    return max((int(part.last_steps[-1]) for part in found if len(part.steps)), default=-1)
 
 
 def whole_number(name: str, value: Any, least: int = 1) -> int:

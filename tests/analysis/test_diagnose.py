@@ -134,3 +134,49 @@ def test_layers_that_die_together_are_one_finding():
     (finding,) = (f for f in diagnose(history_of(steps)) if f.severity != "info")
     assert (finding.name, finding.severity, finding.also) == ("first", "error", ("second",))
     assert "99.9% of its outputs have been zero since step 2" in finding.message
+
+
+@pytest.mark.parametrize(("nan_at", "severity"), [(None, "warning"), (7, "error")])
+def test_a_new_negative_infinity_is_dated_when_it_arose(nan_at, severity):
+    steps = [{"log": torch.ones(2), "next": torch.ones(2)} for _ in range(10)]
+    steps[6]["log"] = torch.tensor([1, -torch.inf])
+    if nan_at:
+        steps[nan_at]["next"] = torch.tensor([torch.nan])
+    (finding,) = diagnose(history_of(steps))
+    assert (finding.code, finding.severity, finding.name, finding.step) == (
+        "non_finite",
+        severity,
+        "log",
+        6,
+    )
+
+
+def test_a_finding_admits_the_steps_that_it_did_not_see():
+    history = history_of([{"a": torch.tensor([torch.nan if s > 2 else 1.0])} for s in range(9)])
+    assert "from step 1 on" in diagnose(history.select(steps=range(0, 9, 5)))[0].message
+    assert "may have" not in diagnose(history)[0].message
+    assert "monitor.step()" in repr(diagnose(history.select(steps=(0, 1))))
+
+
+def test_a_stray_detach_and_a_forgotten_train_mode(tmp_path):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 4))
+    with layerscope.watch(model, path=tmp_path) as monitor:
+        for step in range(12):
+            model.train(step < 6)
+            model[2](model[1](model[0](torch.randn(64, 4))).detach()).sum().backward()
+            monitor.step()
+    for history in (monitor.history(), layerscope.load(tmp_path)):
+        left, cut = diagnose(history)
+        assert (left.code, left.step, "model.train()" in left.message) == ("silent", 6, True)
+        assert (cut.name, cut.kind, cut.also) == ("1", "gradient", ("0",))
+
+
+def test_superseded_steps_do_not_keep_a_channel_alive(tmp_path):
+    for start, stop, x in [(0, 50, torch.ones(1, 8)), (5, 30, torch.eye(8)[:1])]:
+        with layerscope.watch(model := nn.Identity(), channels=True, path=tmp_path) as monitor:
+            monitor.load_state_dict({"step": start})
+            for _ in range(start, stop):
+                model(x)
+                monitor.step()
+    (finding,) = diagnose(layerscope.load(tmp_path))
+    assert (finding.step, finding.message[:15]) == (5, "7 of 8 channels")

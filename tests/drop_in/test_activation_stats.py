@@ -211,3 +211,11 @@ def test_plots_show_what_is_really_there():
     ]
     stats_of(torch.randn(5000) * 1e-5).plot_hist()
     assert np.ma.count(plt.gcf().axes[0].collections[0].get_array()) > 8
+
+
+def test_a_model_stands_for_its_children_and_names_are_refused():
+    model = nn.TransformerEncoderLayer(4, 1, 4)
+    assert ActivationStats(model).modules == list(model.children())
+    for wrong in (nn.ReLU, "linear1"):
+        with pytest.raises(TypeError, match="a model or a list of modules"):
+            ActivationStats(wrong)

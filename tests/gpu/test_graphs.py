@@ -76,3 +76,18 @@ def test_a_scaler_and_parameters_never_wait():
             optimizer.zero_grad()
             monitor.step()
     assert monitor.history()["2", "gradient"].mean.tolist() == [1] * STEPS
+
+
+def test_a_scaler_with_reduce_overhead():
+    model, batches, _ = setting()
+    torch.compiler.reset()
+    optimizer, scaler = torch.optim.AdamW(model.parameters(), fused=True), torch.amp.GradScaler()
+    compiled = torch.compile(model, mode="reduce-overhead", fullgraph=True)
+    with layerscope.watch(model, scaler=scaler) as monitor:
+        for x in batches:
+            scaler.scale(compiled(x).sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+            monitor.step()
+    assert monitor.history()["2", "gradient"].mean.tolist() == [1] * STEPS

@@ -263,3 +263,22 @@ def test_every_call_of_a_real_model_replays(load, tmp_path):
             again, saved = call.replay(model.get_submodule(name)), call.output
             assert torch.equal(*(y if torch.is_tensor(y) else y[0] for y in (again, saved))), name
     assert len(calls) > 70
+
+
+@pytest.mark.parametrize("to_disk", [False, True])
+def test_a_huge_sparse_tensor_stays_sparse_and_mkldnn_becomes_dense(tmp_path, to_disk):
+    huge = torch.sparse_coo_tensor([[5], [7]], [2.0], (10**6, 10**6), check_invariants=True)
+    with capture(model := nn.Identity(), path=tmp_path if to_disk else None) as calls:
+        model((huge, torch.ones(2).to_mkldnn()))
+    sparse, dense = calls[""][0].output
+    assert (sparse.shape, sparse[5, 7].item(), dense.tolist()) == (huge.shape, 2, [1, 1])
+
+
+def test_comparing_nothing_is_not_agreement():
+    model = nn.Sequential(nn.ReLU())
+    with capture(model, outputs=False) as a, capture(model, inputs=False) as b:
+        model(torch.ones(2))
+    with pytest.raises(ValueError, match="nothing to compare"):
+        a.compare(b)
+    with pytest.raises(ValueError, match="the other one has no 'akt'"):
+        a.compare(a, rename={"0": "akt"})

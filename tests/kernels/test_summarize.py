@@ -58,7 +58,7 @@ def test_the_kernel_reads_its_factor_and_switch_when_it_runs(backend, dtype):
     writer.add(x.to(backend))
     assert not row.any()
     factor.fill_(2**-10)
-    enabled.fill_(1)
+    enabled.fill_(7)  # with channels it holds the step
     writer.add(x.to(backend))
     unscaled = x.to(torch.promote_types(dtype, torch.float32)) / 1024
     assert_summarizes(rows.read_rows(row.cpu().numpy(), binning), unscaled)

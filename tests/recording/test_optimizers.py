@@ -124,3 +124,18 @@ def test_wrong_arguments():
         layerscope.watch(mlp(), scaler=1024)
     with pytest.raises(ValueError, match="watched module's name"):
         layerscope.watch(mlp()).record("0", torch.ones(1))
+
+
+@pytest.mark.parametrize("given", [True, False])
+def test_a_step_without_the_optimizer_has_no_weight_gradient(given):
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with layerscope.watch(
+        model, kinds="weight_gradient", optimizer=optimizer if given else None
+    ) as monitor:
+        for step in range(4):
+            model(torch.ones(6)).sum().backward()
+            if step % 2 == 0:
+                optimizer.step()
+            monitor.step()
+    assert monitor.history().steps.tolist() == [0, 2]

@@ -251,3 +251,16 @@ def test_a_full_disk(tmp_path):
     assert output == "done\n"
     assert "cannot write" in errors
     assert list(tmp_path.iterdir()) == []
+
+
+def test_steps_reach_the_disk_where_the_timer_may_not_use_the_device(tmp_path, monkeypatch):
+    monkeypatch.setattr("layerscope.recording.scribe.PERIOD", 0.05)
+    monkeypatch.setattr("layerscope.kernels.cuda.prepare_this_thread", lambda devices: False)
+    with layerscope.watch(model := nn.Identity(), path=tmp_path) as monitor:
+        for _ in range(200):  # fewer than fill a buffer
+            model(torch.ones(2))
+            monitor.step()
+            time.sleep(0.05)
+            if list(tmp_path.glob("*.parquet")):
+                break
+        assert layerscope.load(tmp_path).steps[0] == 0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import matplotlib as mpl
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.colors import CenteredNorm, ListedColormap, LogNorm, Normalize
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
@@ -31,26 +32,13 @@ def plot_stats(
     chosen = choose(history, kind, name)
     table = chosen._table
     figure, (left, right) = drawing.grid(2, figsize or (11.5, 4))
-    broken = chosen.steps[(table.nans + table.infs).any(axis=1)]
     for axes, values, title in (
         (left, table.mean, "mean"),
         (right, table.std, "standard deviation"),
     ):
         drawing.draw_lines(axes, chosen.steps, values)
         axes.set_ylabel(title)
-        if len(broken):
-            top = np.full(len(broken), 0.97)
-            axes.scatter(
-                broken,
-                top,
-                s=18,
-                c=drawing.ALARM,
-                marker="x",
-                transform=axes.get_xaxis_transform(),
-                label="NaN or Inf",
-            )
-    if len(broken):
-        left.legend(fontsize=8, loc="best")
+        _mark_non_finite(axes, chosen, legend=axes is left)
     # Both scales keep zero in view: a layer that has died has a mean and a deviation of exactly 0.
     if drawing.spans_decades(table.std):
         least = _small(table.std)
@@ -126,6 +114,7 @@ def plot_dead(
     drawing.draw_lines(axes, chosen.steps, _statistic(chosen, "zeros"))
     axes.set(ylabel="share of zeros", ylim=(-0.04, 1.04))  # 0 and 1 stay clear of the frame
     axes.yaxis.set_major_formatter(PercentFormatter(1))
+    _mark_non_finite(axes, chosen)  # which are not zeros, and would look like a recovery
     drawing.name_lines(figure, _names(chosen))
     figure.suptitle(f"{_kind(chosen)}: share of zeros")
     return figure
@@ -199,3 +188,12 @@ def _names(history: History) -> list[str]:
 
 def _kind(history: History) -> str:
     return history._sites[0].kind.replace("_", " ")
+
+
+def _mark_non_finite(axes: Axes, chosen: History, legend: bool = True) -> None:
+    steps = chosen.steps[(chosen._table.nans + chosen._table.infs).any(axis=1)]
+    if len(steps):
+        top, place = np.full(len(steps), 0.97), axes.get_xaxis_transform()
+        marks = axes.scatter(steps, top, s=18, c=drawing.ALARM, marker="x", transform=place)
+        if legend:
+            axes.legend([marks], ["NaN or Inf"], fontsize=8, loc="best")

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import json
-import os
 import runpy
 import sys
-from collections.abc import Iterator
+import traceback
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -25,7 +27,6 @@ from .training import step_cost
 def run(options: argparse.Namespace) -> None:
     device = checked_device(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     check_seconds(options.seconds)
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # torch's profiler would log each start and stop
     built_in = ["kernel", *WORKLOADS]
     names = options.workloads or built_in
     for name in names:
@@ -65,13 +66,30 @@ def _measure(
 def _own_workload(name: str) -> Workload:
     file, _, function = name.rpartition(":")
     sys.path.insert(0, str(Path(file).resolve().parent))  # as `python FILE.py` does
-    make = runpy.run_path(file).get(function)
+    sys.argv = [file]
+    make = _blamed(name, runpy.run_path)(file).get(function)
     if not callable(make):
         raise ValueError(f"{file} has no function {function!r}")
-    match make():
+    match _blamed(name, make)():
         case (nn.Module() as model, step) if callable(step):
-            return Workload(model, step)
+            return Workload(model, _blamed(name, step))
     raise ValueError(f"{name} must return a model and a function that trains it for one step")
+
+
+def _blamed(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """An error in the user's own code says where it arose."""
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        try:
+            return function(*arguments)
+        except Exception as error:
+            frames = traceback.extract_tb(error.__traceback__)
+            own = [frame for frame in frames if name.startswith(f"{frame.filename}:")]
+            where = f", line {own[-1].lineno}" if own else ""
+            raise ValueError(f"{name}{where}: {type(error).__name__}: {error}") from error
+
+    return call
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ from __future__ import annotations
 import cProfile
 import itertools
 import json
+import os
 import re
 import tempfile
 import warnings
@@ -25,6 +26,7 @@ def peak_bytes(step: Job, device: torch.device) -> int:
         before = torch.cuda.memory_allocated(device)
         step()
         return torch.cuda.max_memory_allocated(device) - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
     with profiler.profile(activities=[profiler.ProfilerActivity.CPU], profile_memory=True) as trace:
         step()
     with tempfile.TemporaryDirectory() as folder:

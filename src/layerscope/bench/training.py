@@ -60,7 +60,8 @@ def step_cost(
         channels: Adds a variant with `watch(channels=True)`.
         compiled: Adds the model under `torch.compile`, and clears the compiler's caches.
         peers: Adds plain torch, and the other tools that are installed.
-        seconds: How long to measure, after the warm-up. There are five rounds or more.
+        seconds: How long to measure, after the warm-up. There are five rounds or more, each of
+            `every` steps for each variant.
 
     >>> results = step_cost(nn.Linear(4, 4), lambda m: m(torch.eye(4)).std().backward(), seconds=0)
     >>> [(row["variant"], row["right"]) for row in results.rows]
@@ -69,6 +70,8 @@ def step_cost(
     select(model, modules)
     _check_step(step)
     check_seconds(seconds)
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise ValueError("the model has lazy parameters; run it once before measuring")
     device = checked_device(next((p.device for p in model.parameters()), "cpu"))
     task = Task(Workload(model, step), modules, whole_number("every", every))
     entrants = _entrants(channels, compiled, peers)

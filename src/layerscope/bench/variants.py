@@ -23,7 +23,10 @@ Stds = dict[Site, float]
 
 def twin(model: nn.Module) -> nn.Module:
     """Modules of its own to take hooks, around the very same parameters."""
-    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+    # A weight that was computed, as by the older weight_norm, cannot be copied with its graph.
+    attributes = (x for module in model.modules() for x in vars(module).values())
+    kept = {id(x): x.detach() for x in attributes if isinstance(x, Tensor) and not x.is_leaf}
+    return copy.deepcopy(model, kept | {id(p): p for p in model.parameters()})
 
 
 @dataclasses.dataclass

@@ -37,13 +37,17 @@ def write(
     path = folder / f"{number:06d}-{re.sub(r'[^A-Za-z0-9]+', '_', name)[-80:]}.safetensors"
     stored, forms = {}, []
     for position, x in enumerate(tensors):
-        dense = x.to_dense() if x.layout != torch.strided else x
+        dense, form = x, dict[str, Any](dtype=str(x.dtype), layout=str(x.layout))
+        if x.layout != torch.strided:
+            sparse = x.to_sparse_coo().coalesce()
+            dense, stored[f"{position}.indices"] = sparse.values(), sparse.indices().contiguous()
+            form["shape"] = x.shape
         order = sorted(
             range(dense.ndim), key=dense.stride().__getitem__, reverse=True
         )  # keeps channels_last
         dense = dense.permute(order).contiguous()
         stored[str(position)] = torch.view_as_real(dense) if dense.is_complex() else dense
-        forms.append({"order": order, "dtype": str(x.dtype), "layout": str(x.layout)})
+        forms.append(form | {"order": order})
     header = {"version": VERSION, "name": name, "index": index, "fields": fields, "tensors": forms}
     metadata = {"layerscope": json.dumps(header)}
     write_atomically(path, lambda draft: save_file(stored, draft, metadata), durable=False)
@@ -74,6 +78,10 @@ def read_field(path: Path, field: str) -> Any:
             form, x = header["tensors"][position], file.get_tensor(str(position)).clone()
             x = torch.view_as_complex(x) if dtype_named(form["dtype"]).is_complex else x
             x = x.permute(sorted(range(x.ndim), key=form["order"].__getitem__))
+            if "shape" not in form:
+                return x
+            indices = file.get_tensor(f"{position}.indices").clone()
+            x = torch.sparse_coo_tensor(indices, x, form["shape"], check_invariants=True).coalesce()
             layout = vars(torch)[form["layout"].removeprefix("torch.")]
             return x.to_sparse(layout=layout) if layout in _SPARSE else x
 

@@ -90,17 +90,28 @@ class Capture(Mapping[str, list[Call]]):
 
         `rename` maps names here to names there. Modules that only one side has are passed over.
         """
+        if not isinstance(other, Capture):
+            raise TypeError(f"expected a Capture, such as load_capture() gives, got {other!r:.60}")
+        for pair in (rename or {}).items():
+            for name, side, calls in zip(pair, ("this", "the other"), (self, other), strict=True):
+                if name not in calls:
+                    raise ValueError(
+                        f"rename maps this capture's names to the other's, but {side} one has no "
+                        f"{name!r}; {suggestion(name, calls)}"
+                    )
         partner = {name: (rename or {}).get(name, name) for name in self}
         common = [call for call in self._order.values() if partner[call.name] in other]
         if not common:
             raise ValueError(
                 "the two captures have no module in common; map the names with rename="
             )
+        compared = False
         checks = [(call, field) for call in common for field in ("args", "kwargs", "output")]
         for call, field in checks + [(call, "grad_output") for call in reversed(common)]:
             mine, theirs = self[call.name], other[partner[call.name]]
             twin = other._order.get((partner[call.name], call.index))
             if twin and field in call._fields and field in twin._fields:
+                compared = True
                 values = call._get(field), twin._get(field)
                 if found := first_difference(call.name, call.index, field, *values, rtol, atol):
                     return found
@@ -112,6 +123,8 @@ class Capture(Mapping[str, list[Call]]):
                 return Difference(
                     call.name, call.index, "calls", f"{len(mine)} calls against {len(theirs)}"
                 )
+        if not compared:
+            raise ValueError("nothing to compare: one capture has only inputs, the other outputs")
         return None
 
     def __getitem__(self, name: str) -> list[Call]:

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
@@ -109,7 +110,12 @@ class Keeper:
         call.packer.forget_originals()  # the module may change them in place
 
     def _copy(self, x: Tensor) -> Tensor:
-        self._bytes += x.numel() * x.element_size()
+        x = x.to_dense() if x.is_mkldnn else x
+        if x.layout == torch.strided:
+            self._bytes += x.nbytes
+        else:
+            sparse = x.to_sparse_coo().coalesce()
+            self._bytes += sparse.values().nbytes + sparse.indices().nbytes
         if self._max_bytes is not None and self._bytes > self._max_bytes:
             raise _Full
         return x.to("cpu", copy=True)
@@ -130,7 +136,7 @@ class Keeper:
             self.calls._add_file(
                 call_files.write(self._folder, self._files, name, call.index, call.fields, tensors)
             )
-        except (OSError, SafetensorError) as error:
+        except (OSError, SafetensorError, KeyError, RuntimeError) as error:
             self._stop(name, f"cannot write to {self._folder}: {first_line(error)}")
         self._files += 1
         return not self._stopped

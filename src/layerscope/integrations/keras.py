@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..kernels.torch_private import load_compiler
+from ..kernels.torch_private import children_by_name, load_compiler
 
 load_compiler()  # first, since some builds of it crash while loading after TensorFlow
 
@@ -146,12 +146,12 @@ def _mirror(named: dict[str, keras.Layer]) -> nn.Module:
         name: type(type(layer).__name__, (nn.Identity,), {})() for name, layer in named.items()
     }
     root = twins.pop("")
-    root._modules.update(twins)
+    children_by_name(root).update(twins)
     return root
 
 
 def _twin(mirror: nn.Module, name: str) -> Any:
-    return mirror._modules[name] if name else mirror
+    return children_by_name(mirror)[name] if name else mirror
 
 
 def _chosen(named: dict[str, keras.Layer], selector: Any) -> list[str]:

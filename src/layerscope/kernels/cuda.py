@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
+from collections.abc import Iterable
 
 import torch
 
@@ -27,9 +28,15 @@ def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-def ignore_captures_on_this_thread() -> None:
-    if _native.CUDA_ARCHITECTURES and torch.cuda.is_initialized() and not torch.version.hip:
-        _native.ignore_captures_on_this_thread()
+def prepare_this_thread(devices: Iterable[torch.device]) -> bool:
+    """Whether a background thread may now use these devices without spoiling a graph's capture."""
+    for device in devices:
+        if device.type == "cuda":
+            if why_unusable(device.index):
+                return False
+            torch.cuda.set_device(device)  # or the next call would make a context on device 0
+            _native.ignore_captures_on_this_thread()
+    return True
 
 
 class Scratch:

@@ -12,7 +12,7 @@ from ..notices import warn
 from . import _native, cuda, fallback
 from .binning import Binning
 from .gate import DTYPE_CODES
-from .torch_private import raw_cuda_stream, unobserved
+from .torch_private import DLPACK_EXCHANGE, raw_cuda_stream, unobserved
 
 _cpu_falls_back = False
 
@@ -58,6 +58,9 @@ def stream_key(device: torch.device) -> object:
 
 
 def current_stream(device: torch.device) -> torch.Stream | None:
+    if device.type == "cuda":
+        # Freeing a generic torch.Event on a new thread sets device 0, and so makes a context there.
+        return torch.cuda.current_stream(device)
     return torch.accelerator.current_stream(device) if has_streams(device) else None
 
 
@@ -101,8 +104,7 @@ class RowWriter:
         """
         if self._launch or not self._is_native:
             return None
-        exchange = torch.Tensor.__dlpack_c_exchange_api__
-        return self._target.quick_adder(exchange, torch.get_num_threads)
+        return self._target.quick_adder(DLPACK_EXCHANGE, torch.get_num_threads)
 
     def move_to(self, rows: torch.Tensor, index: int) -> None:
         """Makes `rows[index]` the row. The caller keeps `rows` alive."""

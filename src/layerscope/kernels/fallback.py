@@ -37,7 +37,7 @@ def accumulate(
                 values, values if x.dtype == torch.float64 else values.float(), binning
             )
             if enabled is not None:
-                counts *= enabled
+                counts *= enabled != 0
             _merge_moments(row, values.to(real), counts[OFFSETS["finite"]])
             row += counts
 

@@ -16,6 +16,8 @@ from torch.utils._pytree import tree_map_only
 # The child under which torch.compile, checkpoint_wrapper and FSDP1 keep what they wrap.
 WRAPPER_ATTRIBUTES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
+DLPACK_EXCHANGE = torch.Tensor.__dlpack_c_exchange_api__
+
 in_function_transform = torch._C._are_functorch_transforms_active
 backward_pass_id = torch._C._current_graph_task_id  # -1 outside a backward pass
 
@@ -134,6 +136,11 @@ def awaited(x: torch.Tensor) -> torch.Tensor:
     )
 
 
+def children_by_name(module: torch.nn.Module) -> dict[str, Any]:
+    """The module's own dict, which also takes names with dots."""
+    return module._modules
+
+
 def is_tensor_parallel(module: torch.nn.Module) -> bool:
     return getattr(module, "_distribute_module_applied", False)
 
@@ -145,6 +152,11 @@ def loss_scale(scaler: Any) -> torch.Tensor | None:
 
 def initial_loss_scale(scaler: Any) -> float:
     return scaler._init_scale
+
+
+def scale_left_to(optimizer: Any) -> torch.Tensor | None:
+    """During its step: what a GradScaler leaves it to a fused optimizer to divide by."""
+    return getattr(optimizer, "grad_scale", None)
 
 
 def overflow_flags(scaler: Any) -> list[torch.Tensor]:

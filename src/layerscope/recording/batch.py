@@ -53,12 +53,11 @@ class Batch:
 
     def send(self) -> Batch:
         """Starts the copy to the host, on the current stream."""
-        device = self.buffer.device
-        asynchronous = dispatch.has_streams(device)
+        stream = dispatch.current_stream(self.buffer.device)
         with unobserved():
-            self._host = self.buffer[: len(self._steps)].to("cpu", non_blocking=asynchronous)
-        if asynchronous:
-            self._arrival = torch.accelerator.current_stream(device).record_event()
+            self._host = self.buffer[: len(self._steps)].to("cpu", non_blocking=bool(stream))
+        if stream:
+            self._arrival = stream.record_event()
         return self
 
     def has_arrived(self, wait: bool = False) -> bool:

@@ -8,9 +8,9 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 import torch
 
-from ..kernels import dispatch, rows
+from ..kernels import cuda, dispatch, rows
 from ..kernels.binning import Binning
-from ..kernels.gate import readable_parts
+from ..kernels.gate import Unreadable, readable_parts
 from ..kernels.torch_private import unobserved
 from ..summary import Summary, blank, concatenate
 
@@ -64,6 +64,8 @@ class CallLog(Generic[Label]):
         """Raises Unreadable, having added nothing, for a tensor that cannot be read."""
         parts = readable_parts(x)
         device = parts[0].device
+        if device.type == "cuda" and cuda.is_capturing():
+            raise Unreadable("a CUDA graph cannot give each replay a row; use layerscope.watch")
         key = device, dispatch.stream_key(device)
         with self._lock:
             if key not in self._lanes:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from ..channels import Channels
 from ..kernels import channels, dispatch, rows
 from ..kernels.torch_private import unobserved
+from ..notices import warn
 from ..sites import Site, matching
 from .batch import Owner
 from .catalog import Catalog
@@ -52,14 +53,15 @@ class _Arena:
         self._add_page(0)
 
     def allocate(self, owner: Owner, count: int, is_split: bool) -> _Entry | None:
-        if self._used + count > len(self.pages[-1]):
+        if self.used + count > len(self.pages[-1]):
             if self.pool.is_capturing():
+                warn(f"no room for the channels of {owner.site.name!r} while a graph is captured")
                 return None
             self._add_page(count)
         with unobserved():
-            totals = self.pages[-1][self._used : self._used + count]
-        self.entries[owner] = _Entry(totals, len(self.pages) - 1, self._used, is_split)
-        self._used += count
+            totals = self.pages[-1][self.used : self.used + count]
+        self.entries[owner] = _Entry(totals, len(self.pages) - 1, self.used, is_split)
+        self.used += count
         return self.entries[owner]
 
     def _add_page(self, least: int) -> None:
@@ -67,7 +69,7 @@ class _Arena:
             shape = max(least, self._page_channels), channels.WORDS
             self.pages.append(torch.zeros(shape, dtype=torch.int64, device=self.pool.device))
         self.pool.companions.append(self.pages[-1])
-        self._used = 0
+        self.used = 0
 
 
 class ChannelBook:
@@ -120,14 +122,15 @@ class ChannelBook:
             channels.add(x, dim, entry.totals, pool.enabled)
 
     def read(self, settled: bool = True) -> dict[str, dict[Site, Channels]]:
-        """By mode. It waits for the device. A timer may not touch the training's streams, and so
-        reads without waiting for them to be `settled`.
+        """By mode. It waits for the device. A timer may not order the training's streams, one of
+        which may be capturing, and so copies on the default one without their being `settled`.
         """
         found: dict[str, dict[Site, Channels]] = defaultdict(dict)
         for device, arena in list(self._arenas.items()):
             with self._lock:
-                entries, pages = dict(arena.entries), list(arena.pages)
+                entries, pages, used = dict(arena.entries), list(arena.pages), arena.used
             with arena.pool.between_kernels() if settled else unobserved():
+                pages[-1] = pages[-1][:used]
                 pages = [
                     page.to("cpu", non_blocking=dispatch.has_streams(device), copy=True)
                     for page in pages

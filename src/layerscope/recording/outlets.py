@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from ..history import History
 from ..kernels import cuda
-from ..notices import warn
+from ..notices import first_line, warn
 from ..summary import Summary
 from . import distributed, scribe
 from .recorder import Recorder
@@ -29,6 +29,7 @@ class Outlets:
         self._writing_channels = threading.Lock()
         self._directory = None
         self._claimed = self._refused = False
+        self._left_to_training = False  # the timer was due, and could not use the device
         if path is not None:
             from ..storage.directory import RunDirectory  # which brings in pyarrow
 
@@ -57,6 +58,9 @@ class Outlets:
             self._refused = True  # stands only if the next line raises
             self._directory.start(distributed.rank())
             self._claim()
+        if self._left_to_training:
+            self._left_to_training = False
+            self._recorder.send_ended_steps()
         for one in self._scribes:
             one.report_failure()
 
@@ -100,8 +104,13 @@ class Outlets:
     def _keep_current(self) -> None:
         ticks = 0
         while not self._stopped.wait(scribe.PERIOD / 2) and threading.main_thread().is_alive():
-            cuda.ignore_captures_on_this_thread()
-            self._recorder.send_ended_steps()
             ticks += 1
-            if ticks % _TICKS_BETWEEN_CHANNELS == 0:
-                self._write_channels(settled=False)
+            try:
+                self._left_to_training = not cuda.prepare_this_thread(self._recorder.devices())
+                if not self._left_to_training:
+                    self._recorder.send_ended_steps()
+                    if ticks % _TICKS_BETWEEN_CHANNELS == 0:
+                        self._write_channels(settled=False)
+            except Exception as error:
+                self._left_to_training = True
+                warn(f"could not fetch the latest steps in the background: {first_line(error)}")

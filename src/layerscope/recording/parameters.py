@@ -14,7 +14,7 @@ from torch.optim.optimizer import (
 )
 from torch.utils.hooks import RemovableHandle
 
-from ..kernels.torch_private import unobserved
+from ..kernels.torch_private import scale_left_to, unobserved
 from ..sites import Site
 from .batch import Owner
 from .distributed import is_dtensor, own_part
@@ -33,11 +33,13 @@ class ParameterTap:
         self._kinds = kinds
         self._probes: dict[Owner, Probe] = {}
         self._depth = 0  # an optimizer may step another one inside it
+        self._has_optimizer = False
         self._before: dict[str, tuple[Tensor, Tensor]] = {}
         self._stepped_in: str | None = None  # the mode at this step's optimizer step
 
     def attach(self, optimizers: Sequence[Optimizer]) -> list[RemovableHandle]:
         """Without optimizers, any that steps these parameters is followed."""
+        self._has_optimizer = bool(optimizers)
         before, after = (
             torch.compiler.disable(self._before_step),
             torch.compiler.disable(self._after_step),
@@ -55,9 +57,8 @@ class ParameterTap:
 
     def end_step(self) -> None:
         if self._recorder.on:
-            # With no optimizer, the gradients are those that are there. With a scaler, no step
-            # means an overflow, and they are ones that were not used.
-            if self._stepped_in is None and self._recorder.loss_scale is None:
+            # With no optimizer, the gradients are those that are there. A scaler implies one.
+            if not self._has_optimizer and self._recorder.loss_scale is None:
                 self._record_gradients(dict(self._parameters()), None)
             if "weight" in self._kinds:
                 for name, parameter in self._parameters():
@@ -74,13 +75,12 @@ class ParameterTap:
         parameters = {name: p for name, p in self._parameters() if id(p) in held}
         if not parameters:
             return None
-        self._stepped_in = self._mode()
+        self._stepped_in, self._has_optimizer = self._mode(), True
         if "update" in self._kinds:
             self._copy(parameters)
 
         def record() -> None:
-            # A GradScaler leaves it to a fused optimizer to divide by this.
-            self._record_gradients(parameters, getattr(optimizer, "grad_scale", None))
+            self._record_gradients(parameters, scale_left_to(optimizer))
 
         # With a closure, the backward pass has yet to run. args[0] is the optimizer itself.
         if callable(kwargs.get("closure")):

@@ -161,8 +161,8 @@ class Pool:
                 stream.wait_event(self._settled)
 
     def _wait_until_settled(self) -> None:
-        if self._settled is not None:
-            torch.accelerator.current_stream(self.device).wait_event(self._settled)
+        if self._settled is not None and (stream := dispatch.current_stream(self.device)):
+            stream.wait_event(self._settled)
 
     def _add_page(self) -> None:
         self._pages.append(_Page(rows.new_rows((self._page_rows,), self._binning, self.device)))

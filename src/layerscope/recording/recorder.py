@@ -7,7 +7,7 @@ import threading
 
 import torch
 
-from ..history import History, empty_history
+from ..history import History, empty_history, last_eval_backward
 from ..kernels import cuda
 from ..kernels.binning import Binning
 from ..kernels.dispatch import RowWriter
@@ -78,6 +78,9 @@ class Recorder:
             self.catalog.fired[owner] = None
             return self.pool(device).new_writer(owner)
 
+    def devices(self) -> list[torch.device]:
+        return list(self._pools)
+
     def device_bytes(self) -> int:
         return sum(pool.nbytes for pool in self._pools.values())
 
@@ -138,7 +141,11 @@ class Recorder:
             empty_history(self.binning.bins, self.binning.range, mode), _sites=order
         )
         history = self.catalog.describe(merge([front, *parts[mode]]))
-        return dataclasses.replace(history, channels=channels.get(mode, {}))
+        return dataclasses.replace(
+            history,
+            channels=channels.get(mode, {}),
+            _last_eval_backward=last_eval_backward(parts["eval"]),
+        )
 
     def close(self) -> None:
         """Ends the open step and moves everything to the host."""

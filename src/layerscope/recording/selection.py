@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from ..kernels.torch_private import WRAPPER_ATTRIBUTES
@@ -77,7 +77,7 @@ def _chosen_names(modules: dict[str, nn.Module], selector: Selector) -> list[str
         inner = unwrapped(selector)
         names = [name for name, module in modules.items() if module is inner]
         complaint = f"the given {type(selector).__name__} is not part of the model"
-    elif isinstance(selector, Iterable):  # a ModuleList too, which is never called itself
+    elif isinstance(selector, Iterable) and not isinstance(selector, Tensor):  # a ModuleList too
         names = [name for item in selector for name in _chosen_names(modules, item)]
         complaint = "the list of modules is empty; pass None for all leaves"
     elif callable(selector):
@@ -86,7 +86,7 @@ def _chosen_names(modules: dict[str, nn.Module], selector: Selector) -> list[str
     else:
         raise TypeError(
             "modules takes a name, a glob, a class, a module, a (name, module) function or a list "
-            f"of those, got {selector!r}"
+            f"of those, got {selector!r:.60}"
         )
     if not names:
         raise ValueError(complaint)

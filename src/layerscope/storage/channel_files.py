@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -33,6 +34,20 @@ def write(run: Path, rank: int, token: str, mode: str, channels: Mapping[Site, C
     parquet.write_table(
         run / _FOLDER / f"rank{rank:05d}-{mode}-{token}.pq", table, {"sites": sites}
     )
+
+
+def set_back(run: Path, rank: int, step: int) -> None:
+    """For a job that repeats the steps from `step` on: they must not vouch for a channel's life."""
+    for path in (run / _FOLDER).glob(f"rank{rank:05d}-*.pq"):
+        with contextlib.suppress(*parquet.DAMAGE):  # `load` tells of it
+            file, description = parquet.open_file(path)
+            with file:
+                table = file.read()
+            earlier = pa.array(np.minimum(table["last_active"].to_numpy(), step - 1))
+            position = table.schema.get_field_index("last_active")
+            parquet.write_table(
+                path, table.set_column(position, "last_active", earlier), description
+            )
 
 
 def read_run(run: Path, rank: int | None, mode: str) -> dict[Site, Channels]:

@@ -44,6 +44,9 @@ class RunDirectory:
         Rank 0 does so too for ranks that the job no longer has.
         """
         self._rank, self._growing = rank, {}
+        ranks = {found for found, _, _ in parquet.run_files(self.path)}
+        for own in (r for r in ranks if r == rank or (rank == 0 and r >= world_size)):
+            channel_files.set_back(self.path, own, step)
         for found, number, file in parquet.run_files(self.path):
             if found != rank and not (rank == 0 and found >= world_size):
                 continue

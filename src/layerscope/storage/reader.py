@@ -11,7 +11,7 @@ from typing import Literal
 
 import numpy as np
 
-from ..history import History, Steps, check_mode, in_steps, whole_number
+from ..history import History, Steps, check_mode, in_steps, last_eval_backward, whole_number
 from ..merging import ReplicaFilter, absorb, entries, room_for
 from ..notices import report_damage
 from ..sites import Names, Site, chosen_sites, suggestion
@@ -61,6 +61,9 @@ def load(
             f"no site in {path} has the name {name!r} and the kind {kind or 'any'}; {hint}"
         )
 
+    stray = last_eval_backward(
+        _narrowed(o, wanted, steps) for o in outlines.values() if o.mode == "eval"
+    )
     outlines = {file: _narrowed(o, wanted, steps) for file, o in outlines.items() if o.mode == mode}
     nothing = dataclasses.replace(
         _narrowed(first, set(), (0, 0)),
@@ -90,7 +93,7 @@ def load(
         absorb(merged, part)
     channels = channel_files.read_run(Path(path), rank, mode)
     kept = {site: totals for site, totals in channels.items() if site in wanted}
-    return dataclasses.replace(merged._pruned(), channels=kept)
+    return dataclasses.replace(merged._pruned(), channels=kept, _last_eval_backward=stray)
 
 
 def facts(path: Path) -> dict[str, object]:

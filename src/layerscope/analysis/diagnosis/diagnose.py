@@ -8,10 +8,10 @@ import numpy as np
 
 from ...history import History
 from ..choice import require_history
-from . import ranges, stuck, trends, updates
+from . import ranges, silent, stuck, trends, updates
 from .evidence import Evidence
 from .findings import Finding, Findings, Thresholds
-from .non_finite import first_non_finite
+from .non_finite import first_non_finite, harmless_so_far
 
 # Among findings that begin in the same step, which can cause which.
 _CAUSES = [
@@ -40,7 +40,9 @@ def diagnose(history: History, thresholds: Thresholds | None = None) -> list[Fin
     """
     require_history(history)
     limits = thresholds or Thresholds()
-    found = list(stuck.silent(history))
+    if not isinstance(limits, Thresholds):
+        raise TypeError(f"thresholds must be a layerscope.Thresholds, got {limits!r}")
+    found = list(silent.findings(history, limits))
     healthy = np.ones(len(history.steps), bool)
     if history and (fault := first_non_finite(history, limits)):
         found.append(fault[0])
@@ -57,7 +59,17 @@ def diagnose(history: History, thresholds: Thresholds | None = None) -> list[Fin
             _CAUSES.index(f.code),
         )
     )
-    return Findings(_folded(found))
+    return Findings(_folded(found), _scope(history))
+
+
+def _scope(history: History) -> str:
+    if len(history.steps) == 1 and history.steps[0] == history.last_steps[0]:
+        return " in a single step; is monitor.step() called after each?"
+    return (
+        f" in steps {history.steps[0]} to {history.last_steps[-1]}, {history.mode} mode"
+        if history
+        else ""
+    )
 
 
 def _apply_rules(history: History, limits: Thresholds, cut_short: bool) -> list[Finding]:
@@ -65,14 +77,14 @@ def _apply_rules(history: History, limits: Thresholds, cut_short: bool) -> list[
         Evidence(history, kind, cut_short)
         for kind in ("activation", "gradient", "update", "weight")
     )
-    found: list[Finding] = []
+    found = list(harmless_so_far(history, limits))
     for seen in (activation, gradient):
         rules = [trends.along_depth, trends.over_time, trends.spikes, ranges.precision]
         rules += [stuck.dead, stuck.saturated, ranges.outliers] if seen is activation else []
         found += [finding for rule in rules if seen.names for finding in rule(seen, limits)]
     found += updates.ratios(update, weight, limits)
     if history.mode == "train" or update.names:
-        found += updates.motionless(update, weight, set(stuck.never_ran(history)), limits)
+        found += updates.motionless(update, weight, set(silent.never_ran(history)), limits)
     return found
 
 

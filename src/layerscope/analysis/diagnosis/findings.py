@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Iterable
 
 from ...tables import html_table, printable
 
@@ -32,8 +33,12 @@ class Finding:
 class Findings(list[Finding]):
     """A list that prints well."""
 
+    def __init__(self, findings: Iterable[Finding] = (), scope: str = "") -> None:
+        super().__init__(findings)
+        self._scope = scope
+
     def __repr__(self) -> str:
-        return "\n".join(map(str, self)) or "no findings"
+        return "\n".join(map(str, self)) or f"no findings{self._scope}"
 
     def _repr_html_(self) -> str:
         rows = [(f.severity, f.code, str(f.step), f.message) for f in self]
@@ -63,3 +68,5 @@ class Thresholds:
         for name, value in dataclasses.asdict(self).items():
             if not (isinstance(value, int | float) and 0 < value <= math.inf):
                 raise ValueError(f"{name} must be a positive number, got {value!r}")
+            if name in ("dead_share", "dead_channels", "underflow_share") and 1 < value < math.inf:
+                raise ValueError(f"{name} is a share, at most 1, or inf for never; got {value!r}")

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import re
+from collections.abc import Iterator
 
 import numpy as np
 
 from ...history import History
 from ...sites import FORWARD_KINDS, shown
-from ...summary import FAULT_RANK
+from ...summary import FAULT_RANK, Array
 from .findings import Finding, Thresholds
 
 # Given finite values, the backward of these does not give NaN, so it was made behind them.
@@ -17,6 +18,47 @@ _HARMLESS = re.compile(
     r"Linear|Conv.d|(Leaky)?ReLU6?|GELU|SiLU|Tanh|Sigmoid|Dropout.*|Identity|Flatten|.*Pool.d|"
     r"Embedding|(Layer|Group|RMS)Norm|BatchNorm.d"
 )
+
+
+def _new_negative_infinities(history: History) -> Array:
+    """Entries by sites: the first -Inf of a forward site that had run without any."""
+    table, is_forward = history._table, np.array([s.kind in FORWARD_KINDS for s in history])
+    has = table.neg_infs > 0
+    return has & (has.cumsum(axis=0) == 1) & ((table.count > 0).cumsum(axis=0) > 1) & is_forward
+
+
+def harmless_so_far(history: History, limits: Thresholds) -> Iterator[Finding]:
+    """A -Inf that led to no NaN. Within the first few records it is taken for a padding mask."""
+    new = _new_negative_infinities(history) & (
+        (history._table.count > 0).cumsum(axis=0) > limits.patience
+    )
+    if new.any():
+        entry, column = np.argwhere(new)[0]
+        name, kind = history._sites[column]
+        also = (history._sites[other].name for other in np.flatnonzero(new[entry])[1:])
+        message = (
+            f"The {kind} of {shown(name)} first had -Inf {_when(history, entry)}, though no NaN "
+            "followed. Unless that is a mask, look there for a log of 0 or an overflow."
+        )
+        yield Finding(
+            "non_finite", "warning", name, kind, int(history.steps[entry]), message, tuple(also)
+        )
+
+
+def _when(history: History, entry: int) -> str:
+    first, last = history.steps[entry], history.last_steps[entry]
+    return f"at step {first}" if first == last else f"in steps {first} to {last}"
+
+
+def _blind_spots(history: History, entry: int) -> str:
+    """What this history lacks that could hide an earlier origin."""
+    after, first = history.last_steps[entry - 1] + 1 if entry else 0, history.steps[entry]
+    text = f" It may have begun from step {after} on, which this history lacks." * bool(
+        after < first
+    )
+    if not any(site.kind in FORWARD_KINDS for site in history):
+        text += " This history has no activations, so it may come from the forward pass."
+    return text
 
 
 def first_non_finite(history: History, limits: Thresholds) -> tuple[Finding, int] | None:
@@ -32,19 +74,17 @@ def first_non_finite(history: History, limits: Thresholds) -> tuple[Finding, int
     if not faulty.any():
         return None
     entry = int(faulty.any(axis=1).argmax())
-    # Unless it is new in this very step, as the logarithm of 0 would be.
-    faulty[entry] |= (
-        (table.neg_infs[entry] > 0)
-        & (table.count[:entry] > 0).any(axis=0)
-        & ~table.neg_infs[:entry].any(axis=0)
-    )
+    # Unless it is new just before, as the logarithm of 0 or an overflow would be.
+    new = _new_negative_infinities(history)
+    earliest = max(entry - limits.patience, 0)
+    if new[earliest : entry + 1].any():
+        entry = earliest + int(new[earliest:].any(axis=1).argmax())
+    faulty[entry] |= new[entry]
     column, *rest = np.flatnonzero(faulty[entry]).tolist()
     site, cell = history._sites[column], table[entry, column]
 
-    first, last = history.steps[entry], history.last_steps[entry]
-    rank = int(cell._fields[FAULT_RANK]) - 1
-    when = f"at step {first}" if first == last else f"in steps {first} to {last}"
-    when += f" on rank {rank}" * (rank >= 0)
+    first, rank = history.steps[entry], int(cell._fields[FAULT_RANK]) - 1
+    when = _when(history, entry) + f" on rank {rank}" * (rank >= 0)
     counts = " and ".join(
         f"{n:,} {what}" for n, what in ((cell.nans, "NaN"), (cell.infs, "Inf")) if n
     )
@@ -63,7 +103,7 @@ def first_non_finite(history: History, limits: Thresholds) -> tuple[Finding, int
     also = tuple(
         dict.fromkeys(history._sites[c].name for c in rest if history._sites[c].name != name)
     )
-    message = f"The first NaN or Inf arose {when}, {story}"
+    message = f"The first NaN or Inf arose {when}, {story}{_blind_spots(history, entry)}"
     if history.skipped[entry] and stuck[entry] and site.kind not in FORWARD_KINDS:
         message += f" The GradScaler has skipped all {stuck.sum()} recorded steps since."
     finding = Finding("non_finite", "error", name, site.kind, int(first), message, also)
@@ -83,7 +123,7 @@ def _story(
         if previous is None:
             return (
                 name,
-                f"{found}. It is the first watched layer, so check the batch, then its weights.",
+                f"{found}. No layer here comes before it, so check its input and its weights.",
             )
         return (
             name,

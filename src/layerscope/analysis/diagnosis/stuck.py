@@ -1,14 +1,11 @@
-"""Layers that have stopped passing a signal: dead, saturated or silent."""
+"""Layers that have stopped passing a signal: dead or saturated."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 
 import numpy as np
 
-from ...history import History
-from ...sites import shown
 from ...summary import Array
 from .evidence import Evidence, earliest, lasting_since
 from .findings import Finding, Thresholds
@@ -23,7 +20,6 @@ _SQUASHING = {
     "Sigmoid": (0, 1),
     "Hardsigmoid": (0, 1),
 }
-_HAS_WEIGHTS = re.compile(r"Linear|Conv.*|Embedding|LSTM|GRU|RNN")
 
 
 def dead(seen: Evidence, limits: Thresholds) -> Iterator[Finding]:
@@ -67,12 +63,17 @@ def _how_dead(seen: Evidence, column: int, entry: int) -> str:
     zeros, step = float(np.nanmean(seen.zeros[entry:, column])), seen.steps[entry]
     share = "all" if zeros == 1 else f"{min(zeros, 0.999):.1%}"
     idle, width = _idle_channels(seen, column), len(seen.channels[column] or ())
+    span = (
+        f"were zero from step {step} to {seen.steps[-1]}"
+        if seen.is_cut_short
+        else f"have been zero since step {step}"
+    )
     if zeros < 1 and len(idle):
         return (
             f"{len(idle)} of {width} channels of {seen.called(column)} are dead, and {share} of "
-            f"its outputs have been zero since step {step}"
+            f"its outputs {span}"
         )
-    return f"{seen.called(column)} is dead: {share} of its outputs have been zero since step {step}"
+    return f"{seen.called(column)} is dead: {share} of its outputs {span}"
 
 
 def saturated(seen: Evidence, limits: Thresholds) -> Iterator[Finding]:
@@ -102,46 +103,4 @@ def saturated(seen: Evidence, limits: Thresholds) -> Iterator[Finding]:
         )
         yield seen.finding(
             "saturated", "warning", column, onsets[column], message, np.flatnonzero(onsets >= 0)
-        )
-
-
-def never_ran(history: History) -> list[str]:
-    ran = {site.name for site in history}
-    modules = dict.fromkeys(
-        name for name, kind in history.silent if kind in ("activation", "gradient")
-    )
-    # MultiheadAttention uses the weights of its out_proj without calling it.
-    return [
-        n
-        for n in modules
-        if n not in ran and history.module_types.get(n) != "NonDynamicallyQuantizableLinear"
-    ]
-
-
-def silent(history: History) -> Iterator[Finding]:
-    names = never_ran(history)
-    weighty = [name for name in names if _HAS_WEIGHTS.fullmatch(history.module_types.get(name, ""))]
-    if names:
-        name, *others = dict.fromkeys(weighty + names)
-        more = (
-            f", nor did {len(others)} other watched modules"
-            if len(others) > 1
-            else f", nor did {shown(others[0])}"
-            if others
-            else ""
-        )
-        message = (
-            f"{shown(name)} never ran{more}. If that is a surprise, check that the model calls "
-            "it, as module(x) and not as module.forward(x)."
-        )
-        kind = next(kind for other, kind in history.silent if other == name)
-        step = int(history.steps[0]) if len(history.steps) else 0
-        yield Finding(
-            "silent",
-            "warning" if weighty or not history else "info",
-            name,
-            kind,
-            step,
-            message,
-            tuple(others),
         )

@@ -38,9 +38,12 @@ def ratios(updates: Evidence, weights: Evidence, limits: Thresholds) -> Iterator
 
     def report(entry: int, chosen: np.ndarray, verdict: str, remedy: str) -> Finding:
         worst = chosen[np.abs(np.log(ratio[entry, chosen] / 1e-3)).argmax()]
+        # A weight is read after its update, so the ratio levels off near 1.
+        share = ratio[entry, worst]
+        how_far = f"{share:.2g} of its size" if share < 0.7 else "about its whole size or more"
         message = (
             f"Updates are far too {verdict} at step {updates.steps[entry]}: "
-            f"{updates.called(columns[worst])} moved by {ratio[entry, worst]:.2g} of its size, "
+            f"{updates.called(columns[worst])} moved by {how_far}, "
             f"where about 1e-3 is usual. {remedy} the learning rate."
         )
         return updates.finding(

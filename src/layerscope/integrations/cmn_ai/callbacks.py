@@ -192,8 +192,15 @@ class ActivationStats(HooksCallback):
 
 
 def _listed(modules: Modules) -> list[nn.Module]:
-    if isinstance(modules, nn.ModuleDict):
-        return list(modules.values())
-    if isinstance(modules, list):
-        return modules
-    return [] if modules is None else list(modules) if isinstance(modules, Iterable) else [modules]
+    """A model stands for its children, as a Learner's does."""
+    if isinstance(modules, nn.Module) and not isinstance(modules, nn.Sequential | nn.ModuleList):
+        return list(unwrapped(modules).children()) or [modules]
+    found: Any = [] if modules is None else modules
+    if not isinstance(found, list):
+        found = list(found) if isinstance(found, Iterable) else [found]
+    if not all(isinstance(module, nn.Module) for module in found):
+        raise TypeError(
+            f"modules must be a model or a list of modules, got {modules!r:.60}; to choose by name "
+            "or class, use layerscope.watch"
+        )
+    return found
