@@ -59,6 +59,7 @@ def test_dtypes_survive():
 @pytest.mark.parametrize("tool", [scope.watch, scope.capture])
 def test_symbolic_tensors_get_a_message(tool):
     model, x = model_and_input()
+    model(x)  # or its variables would be made in the trace that fails, and stay empty
     model.compile("sgd", "mse")
     with pytest.raises(RuntimeError, match="run_eagerly=True"), tool(model):
         model.fit(x, x[:, :1], verbose=0)

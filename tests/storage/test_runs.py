@@ -264,3 +264,13 @@ def test_steps_reach_the_disk_where_the_timer_may_not_use_the_device(tmp_path, m
             if list(tmp_path.glob("*.parquet")):
                 break
         assert layerscope.load(tmp_path).steps[0] == 0
+
+
+def test_a_job_that_closes_before_its_first_step_ends_exits_quietly(tmp_path):
+    code = (
+        "import sys, torch, layerscope\n"
+        "with layerscope.watch(m := torch.nn.ReLU(), path=sys.argv[1]): m(torch.ones(2))"
+    )
+    result = subprocess.run([sys.executable, "-c", code, tmp_path], capture_output=True, text=True)
+    assert (result.returncode, "layerscope" in result.stderr) == (0, False), result.stderr
+    assert layerscope.load(tmp_path).steps.tolist() == [0]

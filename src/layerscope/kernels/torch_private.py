@@ -189,6 +189,11 @@ def make_compiler_notice_hooks() -> None:
             torch._dynamo.reset_code_caches()
 
 
+def is_exporting() -> bool:
+    """In torch 2.11 the public function also says yes under torch.compile."""
+    return torch.compiler._is_exporting_flag
+
+
 def mark_static_address(x: torch.Tensor) -> None:
     """Like a parameter, `x` is then never copied into a CUDA graph's own memory."""
     torch._dynamo.mark_static_address(x, guard=False)

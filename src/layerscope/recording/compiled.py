@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.torch_private import (
+    is_exporting,
     make_compiler_notice_hooks,
     mark_static_address,
     never_a_compiled_frame,
@@ -57,6 +58,11 @@ torch.library.register_vmap("layerscope::record", lambda *args: (None, None), li
 def prepare() -> None:
     """Before hooks are added."""
     make_compiler_notice_hooks()
+    if torch.__version__ < "2.13":
+        # There Dynamo turns a tensor hook into an autograd.Function, which fails beside in-place
+        # operations. Left to the next stage of the compiler, it stays a hook.
+        torch.compiler.allow_in_graph(_add_hook)
+        torch.fx.node.has_side_effect(_add_hook)
     if distributed.is_running():
         _take_dtensors_apart()
 
@@ -84,20 +90,24 @@ def new_handle(receiver: Receiver, device: torch.device) -> Tensor:
 
 
 def emit(x: Tensor, handle: Tensor, path: str, kind: str, training: bool) -> None:
-    if not torch.compiler.is_exporting():
+    if not is_exporting():
         _record(x.detach(), handle, path, kind, training, False)
 
 
 def emit_gradient(output: Tensor, others: Any, handle: Tensor, path: str, training: bool) -> None:
-    if not output.requires_grad or output.is_leaf or torch.compiler.is_exporting():
+    if not output.requires_grad or output.is_leaf or is_exporting():
         return
 
+    base = view_base(output) if type(output) is Tensor else None
+    if base is not None and not base.is_leaf and stands_for(base, output, others):
+        output = base
+    _add_hook(output, handle, path, training)
+
+
+def _add_hook(output: Tensor, handle: Tensor, path: str, training: bool) -> None:
     def on_gradient(gradient: Tensor | None) -> Tensor | None:
         if gradient is not None:
             emit(gradient, handle, path, "gradient", training)
         return gradient
 
-    base = view_base(output) if type(output) is Tensor else None
-    if base is not None and not base.is_leaf and stands_for(base, output, others):
-        output = base
     output.register_hook(on_gradient)

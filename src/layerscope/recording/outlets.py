@@ -80,13 +80,13 @@ class Outlets:
 
     def close(self) -> None:
         """Closes the recorder too."""
-        atexit.unregister(self.close)
         self._stopped.set()
         if self._recorder.catalog.fired and not self._refused:
             try:
                 self.before_step_ends()
             except OSError as error:
                 warn(f"nothing was written: {error}")
+        atexit.unregister(self.close)  # not before: claiming the directory registers it
         self._recorder.close()
         self.flush(stop=True)
 
