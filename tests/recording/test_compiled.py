@@ -218,3 +218,20 @@ def test_handles_are_static_inputs_as_cuda_graphs_need():
     with layerscope.watch(model), torch.no_grad():
         torch.compile(model, backend=aot_autograd(fw_compiler=compiler))(torch.ones(2, 4))
     assert static == [True] * 4
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_view_of_a_modules_input(in_place):
+    def wiring(m, x):
+        base = x * 2
+        aside = base.sum() * 3
+        first, second = m.flat(base), m.flat(x * 5)
+        if in_place:
+            second += 1
+        return first.square().sum() + second.square().sum() + aside
+
+    def run(compile):
+        model = Wired(wiring, flat=nn.Flatten())
+        return train(compile(model), layerscope.watch(model), steps=1)
+
+    assert_same_history(run(functools.partial(torch.compile, fullgraph=True)), run(lambda m: m))

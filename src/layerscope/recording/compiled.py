@@ -25,9 +25,13 @@ from ..kernels.torch_private import (
 )
 from ..notices import warn
 from . import distributed
-from .gradients import stands_for
+from .gradients import covers, stands_for
 
 Receiver = Callable[[Tensor, str, str, bool, bool], None]
+
+# A view's hook is lost if the view is later changed in place, which tracing cannot foresee. So
+# where other gradients may reach its base too, the base's is sent as well, as a stand-in.
+OF_VIEW, OF_BASE = "gradient of a view", "gradient of its base"
 
 _library = torch.library.Library("layerscope", "DEF")
 _library.define(
@@ -99,15 +103,19 @@ def emit_gradient(output: Tensor, others: Any, handle: Tensor, path: str, traini
         return
 
     base = view_base(output) if type(output) is Tensor else None
-    if base is not None and not base.is_leaf and stands_for(base, output, others):
-        output = base
-    _add_hook(output, handle, path, training)
+    if base is None or base.is_leaf or not covers(output, base):
+        _add_hook(output, handle, path, "gradient", training)
+    elif stands_for(base, output, others):
+        _add_hook(base, handle, path, "gradient", training)
+    else:
+        _add_hook(base, handle, path, OF_BASE, training)
+        _add_hook(output, handle, path, OF_VIEW, training)
 
 
-def _add_hook(output: Tensor, handle: Tensor, path: str, training: bool) -> None:
+def _add_hook(output: Tensor, handle: Tensor, path: str, kind: str, training: bool) -> None:
     def on_gradient(gradient: Tensor | None) -> Tensor | None:
         if gradient is not None:
-            emit(gradient, handle, path, "gradient", training)
+            emit(gradient, handle, path, kind, training)
         return gradient
 
     output.register_hook(on_gradient)

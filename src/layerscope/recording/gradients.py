@@ -41,9 +41,11 @@ def on_gradient(
 
 def stands_for(base: torch.Tensor, output: torch.Tensor, others: Any) -> bool:
     """Whether `output` is all of `base`, and the only way for a gradient to reach it."""
-    if base.numel() != output.numel() or base.dtype != output.dtype:
-        return False
-    return not _reaches(others, base)
+    return covers(output, base) and not _reaches(others, base)
+
+
+def covers(view: torch.Tensor, base: torch.Tensor) -> bool:
+    return base.numel() == view.numel() and base.dtype == view.dtype
 
 
 def _reaches(value: Any, base: torch.Tensor) -> bool:

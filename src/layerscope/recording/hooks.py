@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections import Counter
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -55,6 +56,7 @@ class Tap(NotCopied):
         self._name = name
         self._names: dict[str, str] = {}
         self._probes: dict[tuple[str, str, bool], Probe] = {}
+        self._views_ahead: Counter[str] = Counter()  # whose stand-ins are still to come
         self._handle = compiled.new_handle(self._from_graph, device)
 
     def _take(self, x: Tensor, path: str, kind: str) -> None:
@@ -65,6 +67,12 @@ class Tap(NotCopied):
             self._probe(path, kind, self._model.training).record(x)
 
     def _from_graph(self, x: Tensor, path: str, kind: str, training: bool, sharded: bool) -> None:
+        if kind == compiled.OF_BASE and self._views_ahead[path]:
+            self._views_ahead[path] -= 1
+            return
+        if kind in (compiled.OF_VIEW, compiled.OF_BASE):
+            self._views_ahead[path] += kind == compiled.OF_VIEW
+            kind = "gradient"
         if self._recorder.wanted() and (kind == "gradient" or backward_pass_id() == -1):
             probe = self._probe(path, kind, training)
             if kind == "gradient" and in_backward_of_several_outputs():
