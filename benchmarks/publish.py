@@ -40,7 +40,7 @@ def plot(tables, path):
         names = [row["variant"] for row in rows]
         added = [100 * row["added"]["median"] for row in rows]
         colours = ["#1f77b4" if "layerscope" in name else "#9aa1ad" for name in names]
-        bars = axes.barh(names, added, color=colours)
+        bars = axes.barh(names, [max(value, 0) for value in added], color=colours)
         axes.bar_label(bars, [f"{value:+,.{int(value < 10)}f}%" for value in added], padding=3)
         axes.set(title=results["title"], xlabel="time added to a step (log scale)")
         axes.set_xscale("symlog", linthresh=1, linscale=0.3)
