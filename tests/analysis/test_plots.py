@@ -102,3 +102,9 @@ def test_nothing_to_show_names_the_cause(plot, history):
         plot(history, name="x")
     with pytest.raises(TypeError, match=r"monitor\.history"):
         plot(layerscope.watch(nn.ReLU()))
+
+
+def test_marks_for_nan_stay_in_view_after_the_lines_end():
+    history = history_of([{"a": torch.randn(9) * (torch.nan if s > 4 else 1)} for s in range(30)])
+    for axes in layerscope.plot_stats(history).axes:
+        assert axes.get_xlim()[1] > 29

@@ -195,5 +195,7 @@ def _mark_non_finite(axes: Axes, chosen: History, legend: bool = True) -> None:
     if len(steps):
         top, place = np.full(len(steps), 0.97), axes.get_xaxis_transform()
         marks = axes.scatter(steps, top, s=18, c=drawing.ALARM, marker="x", transform=place)
+        axes.update_datalim(np.c_[steps, top], updatey=False)  # the lines may end before them
+        axes.autoscale_view(scaley=False)
         if legend:
             axes.legend([marks], ["NaN or Inf"], fontsize=8, loc="best")
