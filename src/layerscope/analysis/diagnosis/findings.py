@@ -8,8 +8,6 @@ from collections.abc import Iterable
 
 from ...tables import html_table, printable
 
-SEVERITIES = ("error", "warning", "info")
-
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
