@@ -5,7 +5,7 @@ NATIVE := $(shell find csrc -type f) setup.py
 CXX_FILES := $(shell find csrc tests/native -type f ! -name '*.py' ! -name '*.pyc')
 export MPLBACKEND := Agg
 
-.PHONY: demo test test-integrations test-package lint format bench test-gpu clean
+.PHONY: demo test test-integrations test-package test-architectures lint lint-cuda format bench test-gpu clean
 
 # Threads that spin while they wait slow the tests badly on a shared machine.
 test test-integrations: export OMP_WAIT_POLICY := passive
@@ -35,9 +35,14 @@ test: .venv/installed
 test-integrations: .venv/installed .venv-integrations/installed
 	PYTHONPATH=src .venv-integrations/bin/pytest -m "not gpu" tests/integrations
 
-# Needs nvcc, and Debian's g++-aarch64-linux-gnu and qemu-user.
+# Needs Debian's g++-aarch64-linux-gnu and qemu-user.
 test-package: .venv/installed
 	$(BIN)/pytest tests/packaging
+
+ARCHITECTURES := 75 80 86 89 90 100 120
+
+test-architectures: .venv/installed
+	$(BIN)/layerscope selftest $(ARCHITECTURES:%=--compile-for sm_%)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -45,6 +50,15 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	LAYERSCOPE_WERROR=1 $(BIN)/python setup.py --quiet build_ext --build-lib build/lint
+
+# The one target that needs nvcc, whose warnings NVRTC lacks. A register that spills is an error.
+lint-cuda: .venv/installed
+	mkdir -p build/lint
+	$(BIN)/python -c "from layerscope.kernels import _native; print(*range(len(_native.CUDA_KERNELS)))" \
+	| xargs -n 1 | xargs -P 2 -I {} nvcc -fatbin csrc/cuda/kernels.cu -o build/lint/{}.fatbin \
+	  -std=c++17 --fmad=false -DLAYERSCOPE_KERNEL={} -DLAYERSCOPE_NAME=kernel \
+	  $(foreach n,$(ARCHITECTURES),-gencode=arch=compute_$(n),code=sm_$(n)) \
+	  -Werror=all-warnings -Xptxas=--warn-on-spills,--warning-as-error
 
 format: .venv/tools
 	$(BIN)/ruff format .
@@ -56,11 +70,12 @@ bench: .venv/installed .venv-integrations/installed
 	PYTHONPATH=src .venv-integrations/bin/pytest benchmarks/integrations
 	$(BIN)/python benchmarks/publish.py
 
-# Offline: needs nvcc, and a Python with CUDA torch, pybind11, setuptools and the `test` extra.
+# Offline: needs a Python with CUDA torch, pybind11, setuptools and the `test` extra.
 test-gpu:
 	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('make test-gpu needs a GPU, and this torch sees none')"
-	LAYERSCOPE_CUDA=1 $(PYTHON) setup.py --quiet build_ext --inplace
+	$(PYTHON) setup.py --quiet build_ext --inplace
+	PYTHONPATH=src $(PYTHON) -m layerscope selftest
 	PYTHONPATH=src $(PYTHON) -m pytest -m gpu tests benchmarks
 
 clean:
-	rm -rf .venv .venv-* build dist out src/*.egg-info src/layerscope/kernels/*.so
+	rm -rf .venv .venv-* build dist out src/*.egg-info src/layerscope/kernels/*.so src/layerscope/kernels/_source

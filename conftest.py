@@ -1,5 +1,6 @@
 """Fixtures for the tests, the benchmarks and the examples in docstrings."""
 
+import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +16,11 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
         if item.config.getoption("markexpr") == "gpu":
             pytest.fail("the GPU tests were asked for, but torch sees no GPU")
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _own_kernel_cache(tmp_path_factory: pytest.TempPathFactory) -> None:
+    os.environ["LAYERSCOPE_CACHE"] = str(tmp_path_factory.mktemp("kernels"))
 
 
 @pytest.fixture(autouse=True)

@@ -1,54 +1,68 @@
-"""Counts the instructions on the usual path through a CUDA kernel's inner loop."""
+"""Reads the machine code that NVRTC makes of a kernel: its inner loop and its registers."""
 
 import importlib.metadata
-import os
 import re
 import subprocess
 
-from layerscope.kernels import _native
-
-INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(@!?U?P\d\s+)?(\S+)\s*([^;]*);")
+INSTRUCTION = re.compile(r"(\.L_x_\d+):|/\*[0-9a-f]{4,}\*/\s+(@!?U?P\d\s+)?([^\s;]+)\s*([^;]*);")
 
 
-def tool(name):
+def run_tool(name, *arguments):
     files = importlib.metadata.files(f"nvidia-cuda-{name}")
-    return next(file.locate() for file in files if file.name == name)
+    tool = next(file.locate() for file in files if file.name == name)
+    return subprocess.check_output([tool, *arguments], text=True)
 
 
-def listing(kernel, architecture="sm_90"):
-    """(address, predicate, opcode, operands) for the kernel whose mangled name matches."""
-    environment = os.environ | {"NVDISASM_PATH": str(tool("nvdisasm").parent)}
-    command = [tool("cuobjdump"), "-sass", "-arch", architecture, _native.__file__]
-    text = subprocess.check_output(command, text=True, env=environment)
-    (body,) = [part for part in text.split("Function : ") if re.search(kernel, part.split("\n")[0])]
-    return [(int(address, 16), *rest) for address, *rest in INSTRUCTION.findall(body)]
+def resources(cubin):
+    """Such as {"REG": 64, "STACK": 0}. A register that spills shows as stack."""
+    found = re.findall(r"\b([A-Z]+):(\d+)", run_tool("cuobjdump", "-res-usage", cubin))
+    return {name: int(number) for name, number in found}
 
 
-def loop_length(code, atomics):
-    """The shortest way from the first 16-byte load back to it through `atomics` shared atomics.
+def listing(cubin):
+    """Each instruction's (predicate, opcode, operands), and the position of each label."""
+    code, labels = [], {}
+    for label, *instruction in INSTRUCTION.findall(run_tool("nvdisasm", "-c", cubin)):
+        if label:
+            labels[label] = len(code)
+        else:
+            code.append(instruction)
+    return code, labels
 
-    That is the way of a run that is finite, unscaled and within the histogram's range.
+
+def inner_loop(cubin, atomics):
+    """The opcodes on the shortest way from a 16-byte load back to it through that many atomics.
+
+    That is the way of a run that is finite, unscaled and within a usual histogram's range.
     """
-    position = {address: index for index, (address, *_) in enumerate(code)}
-    start = next(index for index, line in enumerate(code) if line[2].startswith("LDG.E.128"))
-    frontier, seen, length = {(start, 0)}, set(), 0
-    while frontier and (start, atomics) not in frontier:
-        seen |= frontier
-        following = set()
-        for index, done in frontier:
-            _, predicate, opcode, operands = code[index]
-            done += opcode.startswith("ATOMS")
+    code, labels = listing(cubin)
+    loads = [index for index, line in enumerate(code) if line[1].startswith("LDG.E.128")]
+    loops = [loop for start in loads if (loop := _shortest_loop(code, labels, start, atomics))]
+    assert loops, "the loop was not found"
+    return [code[index][1] for index in min(loops, key=len)]
+
+
+def _shortest_loop(code, labels, start, atomics):
+    ways, seen = {(start, 0): []}, set()
+    while ways and (start, atomics) not in ways:
+        seen |= set(ways)
+        following = {}
+        for (index, done), way in ways.items():
+            predicate, opcode, operands = code[index]
+            targets = []
             if opcode.startswith("BRA"):
-                following.add((position[int(operands.split()[-1], 16)], done))
+                targets.append(labels[re.search(r"\.L_x_\d+", operands)[0]])
             is_conditional = predicate or (opcode.startswith("BRA") and "," in operands)
             if is_conditional or not opcode.startswith(("BRA", "EXIT", "RET")):
-                following.add((index + 1, done))
+                targets.append(index + 1)
+            for target in targets:
+                following[target, done + opcode.startswith("ATOMS")] = [*way, index]
         # The careful path has atomics too, but reads each element again.
-        frontier = {
-            (index, done)
-            for index, done in following - seen
-            if done <= atomics and not re.match(r"LDG\.E\.U(8|16)", code[index][2])
+        ways = {
+            (index, done): way
+            for (index, done), way in following.items()
+            if (index, done) not in seen
+            and done <= atomics
+            and not re.fullmatch(r"LDG\.E(\.U16)?\.CONSTANT", code[index][1])
         }
-        length += 1
-    assert frontier, "the loop was not found"
-    return length
+    return ways.get((start, atomics))

@@ -31,8 +31,7 @@ struct Range {
 
   // Whether the rule is defined for every value within the range.
   bool usable() const {
-    return bins >= 1 && bins <= kMaxBins && lo < hi &&
-           std::isfinite(width * static_cast<Real>(bins));
+    return bins >= 1 && bins <= kMaxBins && lo < hi && width * static_cast<Real>(bins) < HUGE_VAL;
   }
 };
 
@@ -41,8 +40,8 @@ LAYERSCOPE_SHARED int magnitude_slot(double x) {
   return slot < 0 ? 0 : slot < kMagnitudeSlots ? slot : kMagnitudeSlots - 1;
 }
 
-template <class Real, class Counters>
-LAYERSCOPE_SHARED void count_value(double x, const Range<Real>& range, Sums& sums,
+template <class Real, class Adder, class Counters>
+LAYERSCOPE_SHARED void count_value(double x, const Range<Real>& range, Adder& sums,
                                    const Counters& counters) {
   if (!(fabs(x) < HUGE_VAL)) {
     counters.tally(x > 0 ? kPosInfs : x < 0 ? kNegInfs : kNans);

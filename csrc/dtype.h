@@ -1,9 +1,6 @@
 // The element types that the kernels read, and how each becomes a number.
 #pragma once
 
-#include <cmath>
-#include <cstdint>
-
 #include "portability.h"
 
 namespace layerscope {

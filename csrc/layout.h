@@ -1,8 +1,6 @@
 // A tensor's memory, reduced to as few and as long runs as its strides allow.
 #pragma once
 
-#include <stdexcept>
-
 #include "dtype.h"
 
 namespace layerscope {
@@ -33,9 +31,6 @@ struct Layout {
     }
     if (dims == 0) insert(1, size_of(dtype));
     join();
-    if (data == nullptr && elements != 0) {
-      throw std::invalid_argument("the tensor has no memory: its data pointer is null");
-    }
   }
 
   bool dense_rows() const { return strides[0] == size_of(dtype); }
@@ -43,6 +38,9 @@ struct Layout {
 
   LAYERSCOPE_SHARED const char* address(int64_t index) const {
     const char* at = data;
+#ifdef __CUDACC__
+#pragma unroll 1  // copies of a 64-bit division would spill registers
+#endif
     for (int d = 0; d + 1 < dims; ++d) {
       const int64_t outer = index / sizes[d];
       at += (index - outer * sizes[d]) * strides[d];
@@ -83,8 +81,11 @@ struct Request {
   int bins;
   // In the tensor's memory space, or null. They are read by the kernel itself, because the replay
   // of a CUDA graph runs no host code.
-  const float* factor;     // multiplies each value: the reciprocal of a loss scale
-  const int32_t* enabled;  // zero makes the call do nothing
+  const float* loss_scale;  // each value is multiplied by its reciprocal
+  const int32_t* enabled;   // zero makes the call do nothing
+
+  LAYERSCOPE_SHARED float factor() const { return loss_scale ? 1 / *loss_scale : 1.0f; }
+  LAYERSCOPE_SHARED bool switched_off() const { return enabled && !*enabled; }
 };
 
 }  // namespace layerscope

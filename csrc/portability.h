@@ -1,7 +1,25 @@
-// What lets one header serve the host compiler and nvcc.
+// What lets one header serve the host compiler, nvcc and NVRTC.
 #pragma once
 
+#ifdef __CUDACC_RTC__
+// NVRTC knows the mathematical functions and memcpy, but it has none of the standard headers.
+using int8_t = signed char;
+using int16_t = short;
+using int32_t = int;
+using int64_t = long;
+using uint8_t = unsigned char;
+using uint16_t = unsigned short;
+using uint32_t = unsigned;
+using uint64_t = unsigned long;
+using uintptr_t = unsigned long;
+#define HUGE_VALF __uint_as_float(0x7f800000)
+#define HUGE_VAL __longlong_as_double(0x7ff0000000000000)
+#define NAN __uint_as_float(0x7fc00000)
+#else
+#include <cmath>
+#include <cstdint>
 #include <cstring>
+#endif
 
 #ifdef __CUDACC__
 #define LAYERSCOPE_SHARED __host__ __device__ __forceinline__

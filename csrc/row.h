@@ -1,9 +1,6 @@
 // A row is the mergeable summary that every kernel adds to. All-zero bytes are the empty row.
 #pragma once
 
-#include <cmath>
-#include <cstdint>
-
 #include "portability.h"
 
 namespace layerscope {

@@ -152,6 +152,8 @@ def layouts():
             "channels last": x.contiguous(memory_format=torch.channels_last),
             "aligned rows": x[..., 16:48],
             "ragged rows": flat[:34_000].view(-1, 100)[:, 3:70],
+            "padded rows": flat[:34_272].view(-1, 2016)[:, :2001],
+            "rows along three dimensions": x[1:, 1:, 2:, 3:],
             "short rows": x[..., 1:4],
             "every third": flat[::3],
             "sliced everywhere": x[1:, ::2, 2:7, ::5],

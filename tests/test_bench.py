@@ -96,7 +96,7 @@ def test_a_race_interleaves_in_changing_order():
 
 def test_a_wrong_kernel_is_not_timed(monkeypatch):
     add = RowWriter.add
-    monkeypatch.setattr(RowWriter, "add", lambda self, x: add(self, x[1:]))
+    monkeypatch.setattr(RowWriter, "add", lambda self, x, *rest: add(self, x[1:], *rest))
     with pytest.raises(RuntimeError, match="disagrees with torch"):
         kernel_cost(sizes=[1024], seconds=0)
 

@@ -19,6 +19,7 @@ LAYERS = [
     "analysis",
     "integrations",
     "bench",
+    "selftest",
     "cli",
 ]
 NOT_IN = {

@@ -2,8 +2,6 @@ import os
 import subprocess
 import sys
 
-import pytest
-
 import layerscope
 from examples import digits
 
@@ -31,11 +29,6 @@ def test_a_kernel_can_be_forced():
     code = "import layerscope; print(layerscope.info()['cpu'])"
     assert python(code, LAYERSCOPE_CPU="portable").stdout == "portable\n"
     assert "LAYERSCOPE_CPU is 'sse9', but" in python(code, LAYERSCOPE_CPU="sse9").stderr
-
-
-@pytest.mark.skipif(os.environ.get("LAYERSCOPE_CUDA") != "1", reason="CUDA was not demanded")
-def test_cuda_was_built():
-    assert "sm_90" in layerscope.info()["cuda_architectures"]
 
 
 def test_the_demo_shows_the_difference(tmp_path, monkeypatch, capsys):

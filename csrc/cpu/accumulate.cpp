@@ -45,7 +45,7 @@ Sums scalar_chunk(const Layout& layout, int64_t begin, int64_t end, float factor
 
 Sums read_chunk(const Layout& layout, int64_t begin, int64_t end, const Request& request,
                 ChunkKernel* kernel, int64_t* counts) {
-  const float factor = request.factor ? *request.factor : 1.0f;
+  const float factor = request.factor();
   if (layout.dtype == Dtype::kFloat64) {
     return scalar_chunk<double>(layout, begin, end, factor, request, counts);
   }
@@ -109,7 +109,7 @@ const std::vector<InstructionSet>& instruction_sets() {
 
 void accumulate(const Layout& layout, const Request& request, const InstructionSet& instructions,
                 int threads, Row& row) {
-  if (layout.elements == 0 || (request.enabled && !*request.enabled)) return;
+  if (layout.elements == 0 || request.switched_off()) return;
   const KeepSubnormals keep;
   const Sums sums =
       layout.elements <= kChunkUnit && layout.repeats == 1

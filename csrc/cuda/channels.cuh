@@ -2,65 +2,89 @@
 // squares therefore repeat to rounding, and not to the bit.
 #pragma once
 
-#include "kernels.cuh"
+#include "elements.cuh"
 
 namespace layerscope::cuda {
 
-// A block takes a few channels and a slice of their elements at a time. A warp's lanes lie along
-// whichever of the two is nearer in memory.
-struct ChannelJob {
-  ChannelRequest request;
-  int block_channels;  // kWarp if the lanes lie along the channels, else kThreads / kWarp
-  int64_t groups, slices, slice_elements;
-};
-
-// kDtype is that of an aligned tensor, or kFloat64 for any tensor, which is read byte by byte.
+// Adds `count` elements that lie `step` bytes apart. Their squares are summed in float32, and again
+// in float64 only if that sum is not finite or may have lost something to underflow.
 template <Dtype kDtype>
-__device__ __forceinline__ double read_element(Dtype dtype, const char* source) {
-  if (kDtype == Dtype::kFloat32) return *reinterpret_cast<const float*>(source);
-  if (kDtype == Dtype::kFloat64) return read_scaled(dtype, source, 1);
-  const unsigned short bits = *reinterpret_cast<const unsigned short*>(source);
-  return kDtype == Dtype::kFloat16 ? __half2float(__ushort_as_half(bits))
-                                   : __uint_as_float(unsigned{bits} << 16);
+__device__ __forceinline__ void add_elements(const SteppedRows&, const char* first, int64_t step,
+                                             int count, ChannelSums& sums) {
+  float squares = 0;
+  int nonzero = 0;
+#pragma unroll
+  for (int i = 0; i < kChannelRun; ++i) {
+    const float x = i < count ? read_element<kDtype>(first + i * step) : 0;
+    squares = fmaf(x, x, squares);
+    nonzero += x != 0;
+  }
+  if (nonzero == 0 || (squares > 0x1p-90f && squares < HUGE_VALF)) {
+    sums.merge({count, count, nonzero, squares});
+    return;
+  }
+#pragma unroll 1
+  for (int i = 0; i < count; ++i) sums.add(read_element<kDtype>(first + i * step));
 }
 
-template <Dtype kDtype>
-__global__ void __launch_bounds__(kThreads, 2)
-    channel_kernel(const __grid_constant__ ChannelJob job) {
-  const ChannelRequest& request = job.request;
-  const Layout& layout = request.first;
-  const int32_t stamp = *request.enabled;
+// The same for any dtype and alignment, in float64.
+template <Dtype>
+__device__ __forceinline__ void add_elements(const AnyRows& rows, const char* first, int64_t step,
+                                             int count, ChannelSums& sums) {
+#pragma unroll 1
+  for (int i = 0; i < count; ++i) sums.add(read_scaled(rows.layout.dtype, first + i * step, 1));
+}
+
+// One of `workers` threads' share of a channel's elements from `begin` to `end`.
+template <Dtype kDtype, class Elements>
+__device__ __forceinline__ ChannelSums sum_slice(const Elements& rows, int64_t offset,
+                                                 int64_t begin, int64_t end, int worker,
+                                                 int workers) {
+  const int64_t length = rows.row_length(), step = rows.element_step();
+  ChannelSums sums;
+  int64_t row = begin / length, column = begin - row * length;
+  for (int left = static_cast<int>(end - begin); left > 0; ++row, column = 0) {
+    const int here = length - column < left ? static_cast<int>(length - column) : left;
+    const char* const start = rows.row_start(row) + offset + column * step;
+    for (int i = worker; i < here; i += workers * kChannelRun) {
+      const int count = min((here - i - 1) / workers + 1, kChannelRun);
+      add_elements<kDtype>(rows, start + i * step, workers * step, count, sums);
+    }
+    left -= here;
+  }
+  return sums;
+}
+
+template <Dtype kDtype, class Elements>
+__device__ __forceinline__ void total_channels(const ChannelJob<Elements>& job) {
+  const int32_t stamp = *job.enabled;
   if (!stamp) return;
-  ChannelSums* const shared = reinterpret_cast<ChannelSums*>(shared_memory);
-  const int workers = kThreads / job.block_channels;  // for each channel
-  const bool across = job.block_channels == kWarp;
+  ChannelSums* const shared = static_cast<ChannelSums*>(shared_memory());
+  const bool across = job.group_channels == kWarp;
+  const int workers = across ? kThreads / kWarp : kWarp;  // for each channel
   const int member = across ? threadIdx.x % kWarp : threadIdx.x / kWarp;
   const int worker = across ? threadIdx.x / kWarp : threadIdx.x % kWarp;
 
   for (int64_t item = blockIdx.x; item < job.groups * job.slices; item += gridDim.x) {
-    const int64_t channel = item % job.groups * job.block_channels + member;
-    int64_t at = item / job.groups * job.slice_elements;
-    const int64_t end =
-        channel < request.channels ? min(at + job.slice_elements, layout.elements) : 0;
-    ChannelSums sums;
-    while (at < end) {
-      const char* const run = layout.address(at) + channel * request.stride;
-      const int64_t length = min(layout.sizes[0] - at % layout.sizes[0], end - at);
-#pragma unroll 4
-      for (int64_t i = worker; i < length; i += workers)
-        sums.add(read_element<kDtype>(layout.dtype, run + i * layout.strides[0]));
-      at += length;
-    }
-    shared[member * workers + worker] = sums;
+    const int64_t channel = item % job.groups * job.group_channels + member;
+    const int64_t begin = item / job.groups * job.slice_elements;
+    const int64_t left = channel < job.channels ? job.elements - begin : 0;
+    const int64_t end = begin + (left < job.slice_elements ? left : job.slice_elements);
+    shared[worker * job.group_channels + member] =
+        sum_slice<kDtype>(job.first, channel * job.stride, begin, end, worker, workers);
     __syncthreads();
-    if (worker == 0 && end > 0) {
-      for (int other = 1; other < workers; ++other) sums.merge(shared[member * workers + other]);
+    // One warp finishes all of the group's channels, each in a lane.
+    const int64_t finished = channel - member + threadIdx.x;
+    if (static_cast<int>(threadIdx.x) < job.group_channels && finished < job.channels) {
+      ChannelSums sums;
+#pragma unroll 2
+      for (int i = threadIdx.x; i < kThreads; i += job.group_channels) sums.merge(shared[i]);
       using Word = unsigned long long;
-      ChannelTotals& totals = request.totals[channel];
-      atomicAdd(reinterpret_cast<Word*>(&totals.count), Word(sums.count * layout.repeats));
-      atomicAdd(reinterpret_cast<Word*>(&totals.finite), Word(sums.finite * layout.repeats));
-      atomicAdd(reinterpret_cast<Word*>(&totals.nonzero), Word(sums.nonzero * layout.repeats));
-      atomicAdd(&totals.squares, sums.squares * static_cast<double>(layout.repeats));
+      ChannelTotals& totals = job.totals[finished];
+      atomicAdd(reinterpret_cast<Word*>(&totals.count), Word(sums.count * job.repeats));
+      atomicAdd(reinterpret_cast<Word*>(&totals.finite), Word(sums.finite * job.repeats));
+      atomicAdd(reinterpret_cast<Word*>(&totals.nonzero), Word(sums.nonzero * job.repeats));
+      atomicAdd(&totals.squares, sums.squares * static_cast<double>(job.repeats));
       if (sums.nonzero) atomicExch(reinterpret_cast<Word*>(&totals.last_active), Word(stamp));
     }
     __syncthreads();

@@ -23,7 +23,7 @@ from .sites import KINDS
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Returns 0; 1 if `diagnose` found an error; 2 if the command could not do its work."""
+    """Returns 0; 1 if `diagnose` or `selftest` found an error; 2 if the work could not be done."""
     options = _parser().parse_args(arguments)
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: tqdm.write(str(message), sys.stderr)
@@ -78,6 +78,17 @@ def _parser() -> argparse.ArgumentParser:
     info = command(_info, "info", "print the kernels in use, or what a run holds", on_run=False)
     info.add_argument("run", type=Path, nargs="?")
     _add_bench_arguments(command(_bench, "bench", "measure what watching costs here", on_run=False))
+    selftest = command(
+        _selftest, "selftest", "check this installation on this machine's devices", on_run=False
+    )
+    selftest.add_argument("--json", action="store_true")
+    selftest.add_argument(
+        "--compile-for",
+        action="append",
+        default=[],
+        metavar="sm_90",
+        help="only build every CUDA kernel for this architecture, with no device; may be repeated",
+    )
     return parser
 
 
@@ -201,3 +212,9 @@ def _bench(options: argparse.Namespace) -> None:
     from .bench import command
 
     command.run(options)
+
+
+def _selftest(options: argparse.Namespace) -> int:
+    from .selftest import command
+
+    return command.run(options.json, options.compile_for)

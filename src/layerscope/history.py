@@ -53,7 +53,7 @@ class History(Mapping[tuple[str, str], Summary]):
     _watched: tuple[Site, ...] = ()
     module_types: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """The class name of each watched module."""
-    channels: Mapping[Site, Channels] = dataclasses.field(default_factory=dict)
+    channels: Mapping[Any, Channels] = dataclasses.field(default_factory=dict)
     """With `watch(channels=True)`, each activation's totals by channel, over the whole run."""
     _replica_groups: Mapping[Site, int] = dataclasses.field(
         default_factory=dict

@@ -1,13 +1,15 @@
 """CUDA graphs: every replay records, and `every` still holds."""
 
 import copy
+import gc
 
 import pytest
 import torch
 from torch import nn
 
 import layerscope
-from tests.gpu.test_streams import no_syncs
+from layerscope.selftest.training import without_waiting
+from tests.gpu.test_streams import assert_never_waits
 from tests.recording.plain_hooks import exact_inputs, make_exact
 from tests.reference import assert_same_history
 
@@ -39,7 +41,7 @@ def test_manual_capture(warm_up):
     model.zero_grad()
     with torch.cuda.graph(graph):
         model(x).square().sum().backward()
-    with no_syncs():
+    with without_waiting():
         for batch in batches[warm_up:]:
             x.copy_(batch)
             graph.replay()
@@ -47,47 +49,78 @@ def test_manual_capture(warm_up):
     assert_same_history(monitor.history(), want)
 
 
-def test_reduce_overhead():
-    model, batches, want = setting()
-    torch.compiler.reset()
-    torch._dynamo.utils.counters.clear()
-    monitor = layerscope.watch(model, every=2, channels=True)
-    compiled = torch.compile(model, mode="reduce-overhead", fullgraph=True)
+def train(compiled, model, monitor, batches):
     for x in batches:
         compiled(x).square().sum().backward()
         model.zero_grad()
         monitor.step()
     assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
-    assert_same_history(monitor.history(), want)
+    return monitor.history()
 
 
-def test_a_scaler_and_parameters_never_wait():
-    model, batches, _ = setting()
-    optimizer, scaler = torch.optim.AdamW(model.parameters(), fused=True), torch.amp.GradScaler()
-    kinds = ["gradient", "weight", "weight_gradient", "update"]
-    with (
-        layerscope.watch(model, kinds=kinds, optimizer=optimizer, scaler=scaler) as monitor,
-        no_syncs(),
-    ):
-        for x in batches:
-            scaler.scale(model(x).sum()).backward()
-            scaler.step(optimizer)
-            scaler.update()
-            optimizer.zero_grad()
-            monitor.step()
-    assert monitor.history()["2", "gradient"].mean.tolist() == [1] * STEPS
-
-
-def test_a_scaler_with_reduce_overhead():
-    model, batches, _ = setting()
+def reduce_overhead(model):
     torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+    return torch.compile(model, mode="reduce-overhead", fullgraph=True)
+
+
+@pytest.mark.parametrize("watched_on", ["cuda", "cpu", "meta"])
+def test_reduce_overhead(watched_on):
+    model, batches, want = setting()
+    weights = copy.deepcopy(model.state_dict())
+    monitor = layerscope.watch(model.to(watched_on), every=2, channels=True)
+    model.to_empty(device="cuda").load_state_dict(weights)
+    assert_same_history(train(reduce_overhead(model), model, monitor, batches), want)
+
+
+def test_one_monitor_after_another_with_reduce_overhead():
+    model, batches, want = setting()
+    compiled = reduce_overhead(model)
+    for _ in range(3):
+        with layerscope.watch(model, every=2, channels=True) as monitor:
+            assert_same_history(train(compiled, model, monitor, batches), want)
+        del monitor
+        gc.collect()
+
+
+def test_rows_that_are_added_during_a_warm_up():
+    def forward(x):
+        for index in range(100):  # more than the first page holds
+            monitor.record(str(index), x + index)
+        return x * 2
+
+    with layerscope.watch(nn.Identity()) as monitor:
+        compiled = reduce_overhead(forward)
+        for _ in range(4):
+            compiled(torch.zeros(50, device="cuda"))
+            monitor.step()
+    assert monitor.history()["99", "activation"].mean.tolist() == [99] * 4
+
+
+def test_autocast_with_compile():
+    """The model's numbers are whole and small, so float16 holds them exactly."""
+    model, batches, want = setting()
+    torch.compiler.reset()
+    compiled = torch.autocast("cuda", torch.float16)(torch.compile(model, fullgraph=True))
+    with layerscope.watch(model, every=2, channels=True) as monitor:
+        assert_same_history(train(lambda x: compiled(x).float(), model, monitor, batches), want)
+
+
+@pytest.mark.parametrize("compile_it", [False, True], ids=["eager", "reduce-overhead"])
+def test_a_scaler_and_parameters_never_wait(compile_it):
+    model, batches, _ = setting()
     optimizer, scaler = torch.optim.AdamW(model.parameters(), fused=True), torch.amp.GradScaler()
-    compiled = torch.compile(model, mode="reduce-overhead", fullgraph=True)
-    with layerscope.watch(model, scaler=scaler) as monitor:
-        for x in batches:
-            scaler.scale(compiled(x).sum()).backward()
+    runner = reduce_overhead(model) if compile_it else model
+
+    def loop():
+        for x in batches[:4]:
+            scaler.scale(runner(x).sum()).backward()
             scaler.step(optimizer)
             scaler.update()
             optimizer.zero_grad()
             monitor.step()
-    assert monitor.history()["2", "gradient"].mean.tolist() == [1] * STEPS
+
+    kinds = ["gradient", "weight", "weight_gradient", "update"]
+    with layerscope.watch(model, kinds=kinds, optimizer=optimizer, scaler=scaler) as monitor:
+        assert_never_waits(loop)
+    assert monitor.history()["2", "gradient"].mean.tolist() == [1] * 8

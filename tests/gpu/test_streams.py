@@ -1,45 +1,94 @@
 """What only a GPU can show. The reference tests run on it too, through the `backend` fixture."""
 
-import contextlib
+import time
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import layerscope
 from layerscope.kernels import dispatch
-from tests.reference import assert_summarizes
+from layerscope.recording import scribe
+from layerscope.selftest import training
+from tests.reference import assert_same_history, assert_summarizes
 
 pytestmark = pytest.mark.gpu
+GPU = torch.device("cuda", 0)
 
 
-@contextlib.contextmanager
-def no_syncs():
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+def assert_never_waits(loop):
+    """The first run loads and checks the kernels, which is the one wait allowed."""
+    loop()
+    torch.cuda.synchronize()
+    with training.without_waiting():
+        loop()
 
 
 def test_the_native_kernel_is_in_use():
-    assert dispatch.has_device_kernel(torch.device("cuda", 0))
+    layerscope.summarize(torch.ones(9, device=GPU))
+    assert dispatch.kernels_of(GPU)
     assert layerscope.info()["fallbacks"] == {}
 
 
-@pytest.mark.parametrize("native", [True, False])
-def test_a_watched_loop_never_waits(monkeypatch, native):
-    monkeypatch.setattr(dispatch, "has_device_kernel", lambda device: native)
+def test_the_check_for_waits_sees_an_event():
+    with pytest.raises(AssertionError, match="waited"):
+        assert_never_waits(lambda: torch.cuda.current_stream().record_event().synchronize())
+
+
+@pytest.mark.parametrize(("native", "steps"), [(True, 16), (False, 2)])
+def test_a_watched_loop_never_waits(monkeypatch, tmp_path, native, steps):
+    if not native:
+        monkeypatch.setitem(dispatch.DEVICE_KERNELS, GPU, "a test asks for it")
     model = nn.Sequential(nn.Linear(64, 512), nn.ReLU(True), nn.Linear(512, 1)).cuda()
     optimizer, x = torch.optim.SGD(model.parameters(), 0.01), torch.randn(256, 64, device="cuda")
-    with no_syncs():
-        monitor = layerscope.watch(model, every=2, channels=True, buffer_bytes=60_000)
-        for _ in range(60):
+
+    def loop():
+        for _ in range(steps):
             model(x).square().mean().backward()
             optimizer.step()
             optimizer.zero_grad()
             monitor.step()
-    assert monitor.history()["1", "gradient"].count.tolist() == [256 * 512] * 30
+
+    with layerscope.watch(
+        model, every=2, channels=True, buffer_bytes=9000, path=tmp_path
+    ) as monitor:
+        assert_never_waits(loop)
+    assert monitor.history()["1", "gradient"].count.tolist() == [256 * 512] * steps
+    assert_same_history(layerscope.load(tmp_path), monitor.history())
+
+
+def test_the_timer_fetches_steps_while_a_graph_is_captured(monkeypatch):
+    monkeypatch.setattr(scribe, "PERIOD", 0.2)
+    layer, x, arrived = nn.Identity(), torch.randn(9000, device=GPU), []
+    with layerscope.watch(layer) as monitor:
+        monitor.subscribe(arrived.append)
+        layer(x)
+        monitor.step()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            layer(x)
+            time.sleep(2)
+        assert [part.steps.tolist() for part in arrived] == [[0]]
+        graph.replay()
+    assert_summarizes(monitor.history()["", "activation"].total(), [x, x])
+
+
+def test_ddp_over_nccl(tmp_path):
+    """With one rank, since NCCL wants a GPU for each. It still has its streams and watchdog."""
+    dist.init_process_group("nccl", f"file://{tmp_path}/store", rank=0, world_size=1, device_id=GPU)
+    try:
+        model = nn.parallel.DistributedDataParallel(nn.Linear(64, 64).cuda())
+        x = torch.randn(256, 64, device=GPU)
+        with layerscope.watch(model, kinds=["activation", "weight_gradient"]) as monitor:
+            for _ in range(3):
+                model.zero_grad()
+                (output := model(x)).sum().backward()
+                monitor.step()
+        history = monitor.gather()
+    finally:
+        dist.destroy_process_group()
+    assert_summarizes(history["", "activation"][2], output)
+    assert_summarizes(history["weight", "weight_gradient"][2], model.module.weight.grad)
 
 
 def test_one_launch_and_no_allocation_after_warm_up():

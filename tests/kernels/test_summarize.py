@@ -1,3 +1,4 @@
+import functools
 import threading
 import time
 
@@ -7,6 +8,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import layerscope
+from layerscope.bench import footprint
 from layerscope.kernels import dispatch, fallback, rows
 from layerscope.kernels.binning import Binning
 from tests.cases import GROUPS, cases, moved
@@ -47,19 +49,19 @@ def test_a_row_merges_what_is_added_to_it(backend):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.float64])
-def test_the_kernel_reads_its_factor_and_switch_when_it_runs(backend, dtype):
+def test_the_kernel_reads_its_loss_scale_and_switch_when_it_runs(backend, dtype):
     binning, x = Binning(40, -10, 10), (torch.randn(20_001) * 1024).to(dtype)
     row = rows.new_rows((), binning, torch.device(backend))
-    factor, enabled = (
+    scale, enabled = (
         torch.ones((), device=backend),
         torch.zeros((), dtype=torch.int32, device=backend),
     )
-    writer = dispatch.RowWriter(row, binning, factor, enabled)
-    writer.add(x.to(backend))
+    writer = dispatch.RowWriter(row, binning, enabled)
+    writer.add(x.to(backend), scale)
     assert not row.any()
-    factor.fill_(2**-10)
+    scale.fill_(2**10)
     enabled.fill_(7)  # with channels it holds the step
-    writer.add(x.to(backend))
+    writer.add(x.to(backend), scale)
     unscaled = x.to(torch.promote_types(dtype, torch.float32)) / 1024
     assert_summarizes(rows.read_rows(row.cpu().numpy(), binning), unscaled)
 
@@ -207,6 +209,42 @@ def test_the_fallback_never_needs_a_value_on_the_host():
     row = rows.new_rows((), binning, torch.device("meta"))
     fallback.accumulate(torch.empty(3000, 1000, device="meta").T, row, binning, None, None)
     assert row._version > 0
+
+
+def launches_and_peak(x, real):
+    """The number of operations that are not views, and the most memory that they hold."""
+    binning = Binning(40, -10, 10)
+    row = rows.new_rows((), binning, x.device)
+    fallback.prepare(x.device, binning)
+    with torch.profiler.profile() as profile:
+        fallback.accumulate(x, row, binning, None, None)
+    assert_summarizes(rows.read_rows(row.numpy(), binning, real), x)
+    views = "view reshape select slice unsqueeze unbind expand_as detach alias"
+    outermost = [e for e in profile.events() if e.cpu_parent is None]
+    launches = [e for e in outermost if e.name.removeprefix("aten::") not in views.split()]
+    job = functools.partial(fallback.accumulate, x, row, binning, None, None)
+    return len(launches), footprint.peak_bytes(job, x.device)
+
+
+@pytest.mark.parametrize("real", [torch.float64, torch.float32], ids=["float64", "as on MPS"])
+def test_the_fallback_costs_what_its_warning_says(monkeypatch, real):
+    monkeypatch.setattr(fallback, "_CPU_PIECE", fallback.PIECE)
+    monkeypatch.setattr(rows, "moment_dtype", lambda device: real)
+    x = torch.randn(2 * fallback.PIECE, dtype=torch.bfloat16)
+    launches, _ = launches_and_peak(x[: fallback.PIECE], real)
+    assert launches == pytest.approx(fallback.OPERATIONS, abs=5)
+    assert launches_and_peak(x, real)[1] < 250 << 20
+
+
+def test_a_device_without_a_kernel_warns_once_of_the_cost_and_the_remedy(monkeypatch):
+    monkeypatch.setattr(dispatch, "DEVICE_KERNELS", {})
+    with pytest.warns(
+        RuntimeWarning, match="meta uses the fallback.*operations.*`every`"
+    ) as caught:
+        for _ in range(2):
+            assert dispatch.kernels_of(torch.device("meta")) is None
+    assert len(caught) == 1
+    assert "NVIDIA" in layerscope.info()["fallbacks"]["meta"]
 
 
 def test_the_fallback_without_float64(monkeypatch):

@@ -1,20 +1,21 @@
 // Runs a kernel with no Python in the process, so that sanitizers and emulators can watch it.
 //
 // Reads cases from standard input until it ends, and writes one row for each. The argument names a
-// CPU instruction set; a build against the CUDA emulator takes none.
+// CPU instruction set or, in a build against the CUDA emulator, the number of multiprocessors.
 #include <cstdio>
 #include <cstdlib>
 #include <string>
 #include <vector>
 
 #include "cpu/accumulate.h"
-#include "cuda/accumulate.h"
+#include "cuda/launcher.h"
+#include "emulator/libcuda.h"
 
 using namespace layerscope;
 
 struct Header {
   int64_t dtype, rank, bins, calls, misalignment, bytes, by_channel;
-  double lo, hi, factor;
+  double lo, hi, loss_scale;
 };
 
 static bool read(void* target, size_t bytes) { return fread(target, 1, bytes, stdin) == bytes; }
@@ -22,10 +23,23 @@ static bool read(void* target, size_t bytes) { return fread(target, 1, bytes, st
 #ifdef EMULATE_CUDA
 static cuda::Scratch scratch;  // reused, as a stream's is
 
-static void choose(const char*) {}
-static void run(const ChannelRequest& request) { cuda::accumulate_channels(request, 0, nullptr); }
+static const cuda::Launcher* launcher;
+
+static void choose(const char* processors) {
+  void* context = nullptr;
+  cuDevicePrimaryCtxRetain(&context, 0);
+  static cuda::Launcher made(
+      {cuLaunchKernel, cuCtxGetCurrent, cuCtxPushCurrent, cuCtxPopCurrent, cuStreamIsCapturing},
+      context, atoi(processors), 228 << 10);
+  for (int i = 0; i < cuda::kKernelCount; ++i) made.install(i, emulator_function(i));
+  launcher = &made;
+}
+static void run(const ChannelRequest& request) {
+  if (launcher->accumulate_channels(request, nullptr).status != 0) abort();
+}
 static void run(const Layout& layout, const Request& request, Row* row) {
-  cuda::accumulate(layout, request, row, &scratch, 0, nullptr);
+  const cuda::Binner binner = cuda::binner_for(request);
+  if (launcher->accumulate(layout, request, binner, row, &scratch, nullptr).status != 0) abort();
 }
 #else
 static cpu::InstructionSet chosen;
@@ -54,8 +68,8 @@ int main(int, char** arguments) {
       return 1;
 
     const Dtype dtype = static_cast<Dtype>(header.dtype);
-    const float factor = static_cast<float>(header.factor);
-    const int32_t enabled = header.factor != 0;
+    const float loss_scale = static_cast<float>(header.loss_scale);
+    const int32_t enabled = header.loss_scale != 0;
     const int skipped = header.by_channel;  // dimension 0 then holds the channels
     const Layout layout(data, dtype, header.rank - skipped, sizes + skipped, strides + skipped);
     std::vector<int64_t> words(skipped ? sizes[0] * sizeof(ChannelTotals) / 8
@@ -65,7 +79,7 @@ int main(int, char** arguments) {
         run({layout, sizes[0], strides[0] * size_of(dtype),
              reinterpret_cast<ChannelTotals*>(words.data()), &enabled});
       } else {
-        run(layout, {header.lo, header.hi, static_cast<int>(header.bins), &factor, &enabled},
+        run(layout, {header.lo, header.hi, static_cast<int>(header.bins), &loss_scale, &enabled},
             reinterpret_cast<Row*>(words.data()));
       }
     }

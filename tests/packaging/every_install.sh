@@ -31,7 +31,7 @@ if [[ $parts == *installs* ]]; then
   for source in "$wheel" dist/*.tar.gz "git+file://$root"; do
     first_example python3 torch==2.13.0 "$source"
   done
-  LAYERSCOPE_CUDA=0 first_example python3 --no-cache-dir torch==2.13.0 dist/*.tar.gz
+  env/bin/layerscope selftest
 fi
 if [[ $parts == *torches* ]]; then
   for version in ${TORCHES:-2.11.0 2.13.0 2.14.1}; do

@@ -6,6 +6,7 @@ install. every_install.sh does the same in whole new environments.
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -52,30 +53,41 @@ def first_example_from(source, folder, **environment):
 
 
 @pytest.fixture(scope="module")
-def dist(tmp_path_factory):
+def without_nvcc(tmp_path_factory):
+    """An nvcc that fails comes first on the path, so any use of it would end the build."""
+    folder = tmp_path_factory.mktemp("bin")
+    (folder / "nvcc").symlink_to(shutil.which("false"))
+    return {"PATH": f"{folder}{os.pathsep}{os.environ['PATH']}", "CUDA_HOME": str(folder)}
+
+
+@pytest.fixture(scope="module")
+def dist(tmp_path_factory, without_nvcc):
     """The wheel is built from the sdist, so a file missing from that fails here."""
     folder = tmp_path_factory.mktemp("dist")
-    python(
-        "-m", "build", "--outdir", folder, LAYERSCOPE_CUDA="1", LAYERSCOPE_CUDA_ARCHITECTURES="90"
-    )
+    python("-m", "build", "--outdir", folder, **without_nvcc)
     return folder
 
 
-def test_the_wheel(dist, tmp_path):
+def test_the_wheel(dist, tmp_path, without_nvcc):
     (wheel,) = dist.glob("*.whl")
     names = zipfile.ZipFile(wheel).namelist()
     assert {"layerscope/py.typed", "layerscope/kernels/_native.pyi"} <= set(names)
     assert sum(".so" in name for name in names) == 1  # no OpenMP runtime beside torch's
-    assert first_example_from(wheel, tmp_path)["cuda_architectures"] == ["sm_90"]
+    info = first_example_from(wheel, tmp_path)
+    assert {"sm_75", "sm_90", "sm_120"} <= set(info["cuda_architectures"])
+    assert info["cpu"] != "torch"
+
+    (extension,) = (tmp_path / "site").rglob("*.so")
+    assert "libcud" not in subprocess.check_output(["ldd", extension], text=True)
+    installed = {"cwd": tmp_path, "PYTHONPATH": str(tmp_path / "site"), **without_nvcc}
+    for options in ([], ["--compile-for", "sm_90"]):
+        assert json.loads(python("-m", "layerscope", "selftest", "--json", *options, **installed))[
+            "ok"
+        ]
+    assert "[dead]" in python(ROOT / "examples/digits.py", "--steps", "40", **installed)
 
 
-def test_the_sdist_where_there_is_no_nvcc(dist, tmp_path):
-    folders = [f for f in os.get_exec_path() if not os.path.exists(f"{f}/nvcc")]
-    without = {
-        "PATH": os.pathsep.join(folders),
-        "CUDA_HOME": str(tmp_path),
-        "LAYERSCOPE_CUDA": "auto",
-    }
-    info = first_example_from(*dist.glob("*.tar.gz"), tmp_path, **without)
-    assert info["cuda_architectures"] == []
-    assert "without nvcc" in info["fallbacks"]["cuda"]
+def test_the_sdist_keeps_the_switches_that_it_was_built_with(dist, tmp_path, without_nvcc):
+    switches = {"LAYERSCOPE_CUDA": "1", "LAYERSCOPE_CUDA_ARCHITECTURES": "80,90"}
+    info = first_example_from(*dist.glob("*.tar.gz"), tmp_path, **without_nvcc, **switches)
+    assert info["cuda_architectures"] == ["sm_80", "sm_90"]

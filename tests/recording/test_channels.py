@@ -5,19 +5,19 @@ import torch
 from torch import nn
 
 import layerscope
-from layerscope.kernels import channels
+from layerscope.kernels import dispatch, rows
 from tests.cases import channel_cases, moved
 from tests.reference import assert_channels, assert_same_history
 
 
 def test_the_kernel_equals_the_reference(backend):
     for name, x, *_ in channel_cases():
-        totals = torch.zeros(len(x), channels.WORDS, dtype=torch.int64, device=backend)
+        totals = torch.zeros(len(x), rows.CHANNEL_WORDS, dtype=torch.int64, device=backend)
         for stamp in (7, 0, 8):  # 0 switches it off
-            channels.add(
+            dispatch.add_channels(
                 moved(x, backend), 0, totals, torch.tensor(stamp, dtype=torch.int32, device=backend)
             )
-        result = channels.read_totals(totals.cpu().numpy())
+        result = rows.read_totals(totals.cpu().numpy())
         assert_channels(result, [x, x], 0, note=name)
         assert set(result.last_active) <= {-1, 7}
 

@@ -235,3 +235,19 @@ def test_a_view_of_a_modules_input(in_place):
         return train(compile(model), layerscope.watch(model), steps=1)
 
     assert_same_history(run(functools.partial(torch.compile, fullgraph=True)), run(lambda m: m))
+
+
+def test_handles_follow_a_model_that_moves_after_watch():
+    """One input on another device would keep a graph from being a CUDA graph."""
+    devices = []
+
+    def backend(graph, inputs):
+        devices.append({x.device.type for x in inputs})
+        return graph
+
+    with layerscope.watch(model := nn.Linear(4, 4)):
+        compiled = torch.compile(model, backend=backend, fullgraph=True)
+        for device in ("cpu", "meta"):
+            model.to(device)
+            compiled(torch.ones(4, device=device))
+    assert devices == [{"cpu"}, {"meta"}]

@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..storage.files import write_atomically
+from ..files import write_atomically
 from .values import Placeholder, Record, dtype_named, unpack
 
 VERSION = 1

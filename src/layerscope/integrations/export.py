@@ -11,8 +11,8 @@ from typing import Any
 
 import pyarrow.parquet as pq
 
+from ..files import write_atomically
 from ..history import History
-from ..storage.files import write_atomically
 from ..storage.parquet import as_table
 
 _CELLS = 20_000

@@ -2,7 +2,8 @@ from collections.abc import Callable
 
 DTYPES: list[str]
 INSTRUCTION_SETS: list[str]
-CUDA_ARCHITECTURES: list[int]
+CUDA_KERNELS: dict[str, int]  # by name, the size of the parameter
+NOT_INSTALLED: int
 ROW_OFFSETS: dict[str, int]
 CHANNEL_OFFSETS: dict[str, int]
 MAX_BINS: int
@@ -21,43 +22,40 @@ def add_channels(
     totals: int,
     enabled: int,
     threads: int,
-    device: int,
-    stream: int,
+    queue: Queue | None,
     /,
-) -> None: ...
+) -> tuple[str, int] | None: ...
 def instruction_set() -> str: ...
 def select_instruction_set(name: str, /) -> None: ...
 def range_is_usable(bins: int, lo: float, hi: float, float64: bool, /) -> bool: ...
+def bin_starts(bins: int, lo: float, hi: float, float64: bool, /) -> list[float]: ...
+
+class Launcher:
+    def __init__(
+        self, functions: list[int], context: int, processors: int, shared_bytes: int, /
+    ) -> None: ...
+    def install(self, kernel: str, function: int, /) -> None: ...
+
+class Queue:
+    def __init__(
+        self, launcher: Launcher, device_type: int, device_index: int, scratch: int, stream: int, /
+    ) -> None: ...
 
 class Target:
     def __init__(
-        self, row: int, bins: int, lo: float, hi: float, factor: int, enabled: int, /
+        self, row: int, bins: int, lo: float, hi: float, enabled: int, queue: Queue | None, /
     ) -> None: ...
     def point_at(self, row: int, /) -> None: ...
-    def add_cpu(
+    def add(
         self,
         data: int,
         dtype: int,
         shape: tuple[int, ...],
         strides: tuple[int, ...],
+        loss_scale: int,
         threads: int,
         /,
-    ) -> None: ...
+    ) -> tuple[str, int] | None: ...
     def quick_adder(
         self, exchange: object, count_threads: Callable[[], int], /
-    ) -> Callable[[object], bool] | None: ...
-    # This method and the functions below exist only in a build with CUDA.
-    def add_cuda(
-        self,
-        data: int,
-        dtype: int,
-        shape: tuple[int, ...],
-        strides: tuple[int, ...],
-        scratch: int,
-        device: int,
-        stream: int,
-        /,
-    ) -> None: ...
-
-def probe_cuda(device: int, /) -> str: ...
-def ignore_captures_on_this_thread() -> None: ...
+    ) -> Callable[[object, int], bool] | None: ...

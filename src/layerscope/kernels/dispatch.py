@@ -4,17 +4,26 @@ from __future__ import annotations
 
 import functools
 import os
+import threading
 from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
-from ..notices import warn
-from . import _native, cuda, fallback
+from . import _native, fallback, native
 from .binning import Binning
-from .gate import DTYPE_CODES
-from .torch_private import DLPACK_EXCHANGE, raw_cuda_stream, unobserved
+from .cuda import switches
+from .cuda.compiler import Unavailable
+from .cuda.kernels import Kernels
+from .gate import Unreadable
+from .streams import streams_of
+from .torch_private import DLPACK_EXCHANGE, unobserved
+
+DEVICE_KERNELS: dict[torch.device, Kernels | str] = {}
+"""For each accelerator that has been used: its kernels, or why it has none."""
 
 _cpu_falls_back = False
+_lock = threading.Lock()
 
 
 def cpu_kernels() -> list[str]:
@@ -37,92 +46,98 @@ def use_cpu_kernel(name: str) -> None:
         _native.select_instruction_set(name)
 
 
-@functools.cache
-def has_device_kernel(device: torch.device) -> bool:
-    """Warns, once for each device, if it has none."""
-    reason = cuda.why_unusable(device.index) if device.type == "cuda" else "it has no native kernel"
-    if reason:
-        warn(f"using the slower fallback in torch operations on {device}: {reason}")
-    return not reason
+def kernels_of(device: torch.device) -> Kernels | None:
+    """None for the CPU, and for a device that has no kernel, of which it warns once."""
+    if device.type != "cpu" and device not in DEVICE_KERNELS:
+        with _lock:
+            if device not in DEVICE_KERNELS:
+                _start(device)
+    found = DEVICE_KERNELS.get(device)
+    return found if isinstance(found, Kernels) else None
 
 
-def is_native(device: torch.device) -> bool:
-    return not _cpu_falls_back if device.type == "cpu" else has_device_kernel(device)
+def _start(device: torch.device) -> None:
+    streams = streams_of(device)
+    if streams.is_capturing():
+        raise Unreadable("a CUDA graph is being captured; run one warm-up step first")
+    try:
+        if device.type != "cuda" or torch.version.hip:
+            raise Unavailable("layerscope has kernels only for CPUs and NVIDIA's GPUs")
+        DEVICE_KERNELS[device] = Kernels(streams)
+    except Unavailable as reason:
+        DEVICE_KERNELS[device] = str(reason)
+        fallback.announce(str(device), str(reason))
 
 
-def stream_key(device: torch.device) -> object:
-    """Tells the streams of a device apart."""
-    if device.type == "cuda":
-        return raw_cuda_stream(device.index)
-    return current_stream(device)
+def require_kernels(device: torch.device) -> None:
+    """Raises if LAYERSCOPE_CUDA=1 and this is a CUDA device that would use the fallback."""
+    if device.type == "cuda" and switches.use_of_kernels() == "1" and not kernels_of(device):
+        raise RuntimeError(
+            f"LAYERSCOPE_CUDA=1, but {device} has no kernel: {DEVICE_KERNELS[device]}"
+        )
 
 
-def current_stream(device: torch.device) -> torch.Stream | None:
-    if device.type == "cuda":
-        # Freeing a generic torch.Event on a new thread sets device 0, and so makes a context there.
-        return torch.cuda.current_stream(device)
-    return torch.accelerator.current_stream(device) if has_streams(device) else None
-
-
-@functools.cache
-def has_streams(device: torch.device) -> bool:
-    accelerator = None if device.type == "cpu" else torch.accelerator.current_accelerator()
-    return accelerator is not None and accelerator.type == device.type
+def _uses_cpu_kernel(device: torch.device) -> bool:
+    return device.type == "cpu" and not _cpu_falls_back and device not in DEVICE_KERNELS
 
 
 class RowWriter:
     """Adds tensors to one row, always on the stream that was current when it was made.
 
-    `factor` (float32) multiplies each value and `enabled` (int32) switches recording. Both are
-    scalars on the row's device, which the kernel reads when it runs.
+    `enabled` (int32) switches recording, and values are divided by a `loss_scale` (float32). Both
+    are scalars on the row's device, which the kernel reads when it runs.
     """
 
-    def __init__(
-        self,
-        row: torch.Tensor,
-        binning: Binning,
-        factor: torch.Tensor | None = None,
-        enabled: torch.Tensor | None = None,
-    ) -> None:
-        self._arguments = row, binning, factor, enabled  # which also keeps their memory alive
-        self._launch: tuple[int, int, int] | None = None
-        self._is_native = is_native(row.device)
-        if not self._is_native:
-            return
-        addresses = (0 if scalar is None else scalar.data_ptr() for scalar in (factor, enabled))
-        self._target = _native.Target(row.data_ptr(), *binning, *addresses)
-        if not row.is_cpu:
-            device = row.device.index
-            stream = raw_cuda_stream(device)
-            self._launch = cuda.scratch(device).address(stream), device, stream
+    def __init__(self, row: Tensor, binning: Binning, enabled: Tensor | None = None) -> None:
+        self._row, self._binning, self._enabled = row, binning, enabled
+        self._moved_to: tuple[Tensor, int] | None = None
+        self._kernels = kernels_of(row.device)
+        self._target = None
+        if self._kernels or _uses_cpu_kernel(row.device):
+            queue = self._kernels.queue() if self._kernels else None
+            self._target = _native.Target(row.data_ptr(), *binning, native.address(enabled), queue)
 
-    def quick_adder(self) -> Callable[[torch.Tensor], bool] | None:
-        """For callers that count nanoseconds, if the CPU kernel is in use. Keep this writer alive.
+    @functools.cached_property
+    def quick_adder(self) -> Callable[[Tensor, int], bool] | None:
+        """For callers that count nanoseconds, unless the fallback is in use. Keep the writer alive.
 
-        It takes a plain Tensor with no negative bit and no storage offset, which need not have
-        passed the gate. It returns False, having added nothing, if it cannot read that.
+        It takes a plain Tensor with no negative bit, which need not have passed the gate, and a
+        loss scale's address or 0. If it returns False it has added nothing, and `add` must be used:
+        for another device, stream or dtype, during a capture, and before the kernel is loaded.
         """
-        if self._launch or not self._is_native:
+        if self._target is None:
             return None
         return self._target.quick_adder(DLPACK_EXCHANGE, torch.get_num_threads)
 
-    def move_to(self, rows: torch.Tensor, index: int) -> None:
-        """Makes `rows[index]` the row. The caller keeps `rows` alive."""
-        if self._is_native:
+    def move_to(self, rows: Tensor, index: int) -> None:
+        """Makes `rows[index]` the row."""
+        self._moved_to = rows, index  # indexing is slow, so it is left to the fallback
+        if self._target is not None:
             self._target.point_at(rows.data_ptr() + 8 * index * rows.shape[1])
-        else:
-            with unobserved():
-                self._arguments = (rows[index], *self._arguments[1:])
 
-    def add(self, x: torch.Tensor) -> None:
+    def add(self, x: Tensor, loss_scale: Tensor | None = None) -> None:
         """`x` has passed the gate and is on the row's device."""
-        dtype = DTYPE_CODES[x.dtype]
-        if self._launch:
-            self._target.add_cuda(x.data_ptr(), dtype, x.shape, x.stride(), *self._launch)
-        elif self._is_native:
-            self._target.add_cpu(x.data_ptr(), dtype, x.shape, x.stride(), torch.get_num_threads())
-        else:
-            fallback.accumulate(x, *self._arguments)
+        target = self._target
+        if target is not None:
+            if self._kernels is None:
+                native.add_to_row(target, x, loss_scale)
+                return
+            if self._kernels.run(lambda: native.add_to_row(target, x, loss_scale)):
+                return
+        with unobserved():
+            row = self._row if self._moved_to is None else self._moved_to[0][self._moved_to[1]]
+        fallback.accumulate(x, row, self._binning, loss_scale, self._enabled)
+
+
+def add_channels(x: Tensor, dim: int, totals: Tensor, stamp: Tensor) -> None:
+    """`totals` has a row for each channel. `stamp` is int32: 1 + the step, or 0 for off."""
+    kernels = kernels_of(x.device)
+    if _uses_cpu_kernel(x.device):
+        native.add_to_channels(None, x, dim, totals, stamp)
+    elif not kernels or not kernels.run(
+        lambda: native.add_to_channels(kernels.queue(), x, dim, totals, stamp)
+    ):
+        fallback.add_channels(x, dim, totals, stamp)
 
 
 if _forced := os.environ.get("LAYERSCOPE_CPU"):

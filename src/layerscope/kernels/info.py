@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from .. import __version__
-from . import _native, cuda, dispatch
+from . import _native, dispatch
+from .cuda import cache, compiler
 
 
 def info() -> dict[str, Any]:
@@ -20,12 +21,18 @@ def info() -> dict[str, Any]:
     fallbacks = {}
     if dispatch.cpu_kernel() == "torch":
         fallbacks["cpu"] = "LAYERSCOPE_CPU asks for it"
-    if not _native.CUDA_ARCHITECTURES or torch.version.hip:
-        fallbacks["cuda"] = cuda.why_unusable(0)
-    elif torch.cuda.is_initialized():
-        device = torch.cuda.current_device()
-        if reason := cuda.why_unusable(device):
-            fallbacks[f"cuda:{device}"] = reason
+    architectures = []
+    try:
+        architectures = compiler.architectures()
+    except compiler.Unavailable as reason:
+        fallbacks["cuda"] = str(reason)
+    if torch.version.hip:
+        fallbacks["cuda"] = "this torch drives AMD's GPUs"
+    for device, kernels in dispatch.DEVICE_KERNELS.items():
+        if isinstance(kernels, str):
+            fallbacks[str(device)] = kernels
+        else:
+            fallbacks |= {f"{device} {name}": why for name, why in kernels.failures.items()}
     return {
         "layerscope": __version__,
         "torch": str(torch.__version__),
@@ -33,6 +40,7 @@ def info() -> dict[str, Any]:
         "cpu": dispatch.cpu_kernel(),
         "cpu_kernels": dispatch.cpu_kernels(),
         "cpu_threads": torch.get_num_threads() if _native.OPENMP else 1,
-        "cuda_architectures": [f"sm_{number}" for number in _native.CUDA_ARCHITECTURES],
+        "cuda_architectures": [f"sm_{number}" for number in architectures],
+        "cuda_cache": str(cache.folder()),
         "fallbacks": fallbacks,
     }

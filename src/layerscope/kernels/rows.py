@@ -5,18 +5,19 @@ from __future__ import annotations
 import numpy as np
 import torch
 
+from ..channels import Channels
 from ..summary import FAULT_RANK, MAGNITUDE_SLOTS, MOMENTS, TALLIES, Array, Summary
 from . import _native
 from .binning import Binning
-from .torch_private import unobserved
+from .streams import streams_of
 
 OFFSETS = _native.ROW_OFFSETS
+CHANNEL_OFFSETS = _native.CHANNEL_OFFSETS
+CHANNEL_WORDS = len(CHANNEL_OFFSETS)
 
 
 def new_rows(shape: tuple[int, ...], binning: Binning, device: torch.device) -> torch.Tensor:
-    with unobserved():
-        words = _native.row_words(binning.bins)
-        return torch.zeros((*shape, words), dtype=torch.int64, device=device)
+    return streams_of(device).zeros((*shape, _native.row_words(binning.bins)), torch.int64)
 
 
 def moment_dtype(device: torch.device) -> torch.dtype:
@@ -39,6 +40,14 @@ def read_rows(rows: Array, binning: Binning, moments: torch.dtype = torch.float6
     for name, length in (("magnitudes", MAGNITUDE_SLOTS), ("hist", binning.bins)):
         fields[name] = rows[..., OFFSETS[name] : OFFSETS[name] + length]
     return Summary(fields, binning.range)
+
+
+def read_totals(words: Array, real: torch.dtype = torch.float64) -> Channels:
+    """A copy of channel totals that are on the host."""
+    fields = {name: np.array(words[:, offset]) for name, offset in CHANNEL_OFFSETS.items()}
+    fields["squares"] = as_reals(words, real)[:, CHANNEL_OFFSETS["squares"]].copy()
+    fields["last_active"] -= 1
+    return Channels(**fields)  # type: ignore[arg-type]
 
 
 def holds_values(rows: Array) -> Array:

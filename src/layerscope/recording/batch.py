@@ -10,8 +10,9 @@ import numpy as np
 import torch
 
 from ..history import History
-from ..kernels import dispatch, rows
+from ..kernels import rows
 from ..kernels.binning import Binning
+from ..kernels.streams import streams_of
 from ..kernels.torch_private import unobserved
 from ..sites import Site
 
@@ -40,7 +41,6 @@ class Batch:
         self._binning = binning
         self._recycle = recycle
         self._steps: list[int] = []
-        self._arrival: torch.Event | None = None
 
     @property
     def is_full(self) -> bool:
@@ -53,22 +53,19 @@ class Batch:
 
     def send(self) -> Batch:
         """Starts the copy to the host, on the current stream."""
-        stream = dispatch.current_stream(self.buffer.device)
         with unobserved():
-            self._host = self.buffer[: len(self._steps)].to("cpu", non_blocking=bool(stream))
-        if stream:
-            self._arrival = stream.record_event()
+            self._copy = streams_of(self.buffer.device).to_host(self.buffer[: len(self._steps)])
         return self
 
     def has_arrived(self, wait: bool = False) -> bool:
-        if self._arrival is not None and wait:
-            self._arrival.synchronize()
-        return self._arrival is None or self._arrival.query()
+        if wait:
+            self._copy.wait()
+        return self._copy.has_arrived()
 
     def histories(self) -> list[History]:
         """What arrived, less empty rows and steps. A site with several rows is in several parts."""
         with unobserved():
-            words = self._host.numpy()
+            words = self._copy.tensor.numpy()
         filled = rows.holds_values(words)
         seen: Counter[Owner] = Counter()
         groups: dict[tuple[str, int], list[int]] = defaultdict(list)

@@ -8,9 +8,10 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 import torch
 
-from ..kernels import cuda, dispatch, rows
+from ..kernels import dispatch, rows
 from ..kernels.binning import Binning
 from ..kernels.gate import Unreadable, readable_parts
+from ..kernels.streams import streams_of
 from ..kernels.torch_private import unobserved
 from ..summary import Summary, blank, concatenate
 
@@ -24,7 +25,7 @@ class _Lane:
 
     def __init__(self, device: torch.device, binning: Binning) -> None:
         self._device, self._binning = device, binning
-        self._stream = dispatch.current_stream(device)
+        self._stream = streams_of(device).current()
         self._pages = [rows.new_rows((_PAGE_ROWS,), binning, device)]
         self._first = self._next = 0  # within the first and the last page
         self.numbers: list[int] = []
@@ -43,8 +44,8 @@ class _Lane:
 
     def take(self) -> Summary:
         """One copy to the host, however many calls there were."""
-        if current := dispatch.current_stream(self._device):
-            current.wait_stream(self._stream)  # type: ignore[arg-type]
+        if current := streams_of(self._device).current():
+            current.wait_stream(self._stream)
         with unobserved():
             used = [*self._pages[:-1], self._pages[-1][: self._next]]
             words = torch.cat([used[0][self._first :], *used[1:]]).cpu().numpy()
@@ -64,9 +65,9 @@ class CallLog(Generic[Label]):
         """Raises Unreadable, having added nothing, for a tensor that cannot be read."""
         parts = readable_parts(x)
         device = parts[0].device
-        if device.type == "cuda" and cuda.is_capturing():
+        if streams_of(device).is_capturing():
             raise Unreadable("a CUDA graph cannot give each replay a row; use layerscope.watch")
-        key = device, dispatch.stream_key(device)
+        key = device, streams_of(device).handle()
         with self._lock:
             if key not in self._lanes:
                 self._lanes[key] = _Lane(device, self.binning)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ..channels import Channels
-from ..kernels import channels, dispatch, rows
+from ..kernels import dispatch, rows
 from ..kernels.torch_private import unobserved
 from ..notices import warn
 from ..sites import Site, matching
@@ -54,7 +54,7 @@ class _Arena:
 
     def allocate(self, owner: Owner, count: int, is_split: bool) -> _Entry | None:
         if self.used + count > len(self.pages[-1]):
-            if self.pool.is_capturing():
+            if self.pool.streams.is_capturing():
                 warn(f"no room for the channels of {owner.site.name!r} while a graph is captured")
                 return None
             self._add_page(count)
@@ -66,8 +66,8 @@ class _Arena:
 
     def _add_page(self, least: int) -> None:
         with self.pool.between_kernels():
-            shape = max(least, self._page_channels), channels.WORDS
-            self.pages.append(torch.zeros(shape, dtype=torch.int64, device=self.pool.device))
+            shape = max(least, self._page_channels), rows.CHANNEL_WORDS
+            self.pages.append(self.pool.streams.zeros(shape, torch.int64))
         self.pool.companions.append(self.pages[-1])
         self.used = 0
 
@@ -119,7 +119,7 @@ class ChannelBook:
         if entry is None or len(entry.totals) != x.shape[dim]:  # then these are not channels
             self._dropped.add(owner)
         else:
-            channels.add(x, dim, entry.totals, pool.enabled)
+            dispatch.add_channels(x, dim, entry.totals, pool.enabled)
 
     def read(self, settled: bool = True) -> dict[str, dict[Site, Channels]]:
         """By mode. It waits for the device. A timer may not order the training's streams, one of
@@ -131,16 +131,12 @@ class ChannelBook:
                 entries, pages, used = dict(arena.entries), list(arena.pages), arena.used
             with arena.pool.between_kernels() if settled else unobserved():
                 pages[-1] = pages[-1][:used]
-                pages = [
-                    page.to("cpu", non_blocking=dispatch.has_streams(device), copy=True)
-                    for page in pages
-                ]
-            if stream := dispatch.current_stream(device):
-                stream.record_event().synchronize()
+                copies = [arena.pool.streams.to_host(page) for page in pages]
+            pages = [copy.wait() for copy in copies]
             for owner, entry in entries.items():
                 if owner not in self._dropped:
                     words = pages[entry.page].numpy()[entry.start : entry.start + len(entry.totals)]
-                    totals = channels.read_totals(words, rows.moment_dtype(device))
+                    totals = rows.read_totals(words, rows.moment_dtype(device))
                     totals = dataclasses.replace(
                         totals,
                         _peer_group=min(self._catalog.peers, default=None),

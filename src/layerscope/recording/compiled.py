@@ -15,11 +15,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..kernels.streams import streams_of
 from ..kernels.torch_private import (
     is_exporting,
     make_compiler_notice_hooks,
     mark_static_address,
     never_a_compiled_frame,
+    run_when_traced,
     unobserved,
     view_base,
 )
@@ -42,14 +44,22 @@ _record = torch.ops.layerscope.record.default
 torch.fx.node.has_side_effect(_record)
 
 # A handle is known by its address, since reading its value would wait for the device.
-_receivers: dict[int, weakref.WeakMethod[Receiver]] = {}
+_receivers: dict[int, tuple[weakref.WeakMethod[Receiver], weakref.ref[Tensor]]] = {}
+
+# A CUDA graph is replayed for any handle at the address that it was captured with. If a later
+# monitor's handle got that address, the graph would go on writing to the earlier monitor's rows.
+_captured: dict[int, Tensor | None] = {}
 
 
 def _run(x: Tensor, handle: Tensor, *site: Any) -> None:
-    reference = _receivers.get(handle.data_ptr())
-    if reference is None:
+    address = handle.data_ptr()
+    if address not in _receivers:
         warn("a compiled graph has copied a hook's handle, so that hook records nothing")
-    elif receiver := reference():
+        return
+    receiver, original = _receivers[address][0](), _receivers[address][1]()
+    if streams_of(x.device).is_capturing():
+        _captured[address] = original
+    if receiver:
         receiver(x, *site)
 
 
@@ -83,25 +93,57 @@ def _take_dtensors_apart() -> None:
     torch.library.register_torch_dispatch("layerscope::record", DTensor, rule, lib=_library)
 
 
-def new_handle(receiver: Receiver, device: torch.device) -> Tensor:
-    """On the model's device, since one input on the CPU keeps a graph from being a CUDA graph."""
-    with unobserved():
-        handle = torch.zeros(1, dtype=torch.uint8, device=device)
-    mark_static_address(handle)
-    _receivers[handle.data_ptr()] = weakref.WeakMethod(receiver)
-    weakref.finalize(handle, _receivers.pop, handle.data_ptr(), None)
-    return handle
+class Handles:
+    """One hook's handles, by device. An input on another device would spoil a CUDA graph.
+
+    The model may move after `watch`, so they are made when a graph is first traced on a device.
+    """
+
+    def __init__(self, receiver: Receiver) -> None:
+        self.by_device: dict[str, Tensor] = {}
+        self._receiver = weakref.WeakMethod(receiver)
+        _all_handles.add(self)
+        for device in _traced_devices:
+            self.add(device)
+
+    def add(self, device: str) -> None:
+        if device not in self.by_device:
+            with unobserved():
+                handle = self.by_device[device] = torch.zeros(1, dtype=torch.uint8, device=device)
+            mark_static_address(handle)
+            _receivers[handle.data_ptr()] = self._receiver, weakref.ref(handle)
+            weakref.finalize(handle, _receivers.pop, handle.data_ptr(), None)
 
 
-def emit(x: Tensor, handle: Tensor, path: str, kind: str, training: bool) -> None:
+_all_handles: weakref.WeakSet[Handles] = weakref.WeakSet()
+_traced_devices: set[str] = set()
+
+
+@run_when_traced
+def _provide_handles(device: str) -> str:
+    """For all hooks at once, so that code traced for one block serves the identical ones."""
+    if device not in _traced_devices:
+        for handles in list(_all_handles):
+            handles.add(device)
+        _traced_devices.add(device)
+    return device
+
+
+def _handle_for(x: Tensor, handles: Handles) -> Tensor:
+    device = _provide_handles(str(x.device))
+    return handles.by_device[device]
+
+
+def emit(x: Tensor, handles: Handles, path: str, kind: str, training: bool) -> None:
     if not is_exporting():
-        _record(x.detach(), handle, path, kind, training, False)
+        _record(x.detach(), _handle_for(x, handles), path, kind, training, False)
 
 
-def emit_gradient(output: Tensor, others: Any, handle: Tensor, path: str, training: bool) -> None:
+def emit_gradient(output: Tensor, others: Any, handles: Handles, path: str, training: bool) -> None:
     if not output.requires_grad or output.is_leaf or is_exporting():
         return
 
+    handle = _handle_for(output, handles)
     base = view_base(output) if type(output) is Tensor else None
     if base is None or base.is_leaf or not covers(output, base):
         _add_hook(output, handle, path, "gradient", training)
@@ -115,7 +157,7 @@ def emit_gradient(output: Tensor, others: Any, handle: Tensor, path: str, traini
 def _add_hook(output: Tensor, handle: Tensor, path: str, kind: str, training: bool) -> None:
     def on_gradient(gradient: Tensor | None) -> Tensor | None:
         if gradient is not None:
-            emit(gradient, handle, path, kind, training)
+            _record(gradient.detach(), handle, path, kind, training, False)
         return gradient
 
     output.register_hook(on_gradient)

@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Callable, Collection
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.utils.hooks import RemovableHandle
@@ -50,14 +49,14 @@ class Tap(NotCopied):
     first time, but in the reentrant mode only this run gets gradients.
     """
 
-    def __init__(self, recorder: Recorder, name: str, device: torch.device) -> None:
+    def __init__(self, recorder: Recorder, name: str) -> None:
         self._recorder = recorder
         self._model = recorder.catalog.model
         self._name = name
         self._names: dict[str, str] = {}
         self._probes: dict[tuple[str, str, bool], Probe] = {}
         self._views_ahead: Counter[str] = Counter()  # whose stand-ins are still to come
-        self._handle = compiled.new_handle(self._from_graph, device)
+        self._handle = compiled.Handles(self._from_graph)
 
     def _take(self, x: Tensor, path: str, kind: str) -> None:
         """A tensor of the forward pass."""
@@ -73,13 +72,19 @@ class Tap(NotCopied):
         if kind in (compiled.OF_VIEW, compiled.OF_BASE):
             self._views_ahead[path] += kind == compiled.OF_VIEW
             kind = "gradient"
-        if self._recorder.wanted() and (kind == "gradient" or backward_pass_id() == -1):
-            probe = self._probe(path, kind, training)
+        if self._recorder.closed or (kind != "gradient" and backward_pass_id() != -1):
+            return
+        probe = self._probe(path, kind, training)
+        # A graph's one warm-up may fall in a skipped step, and must still load its kernels.
+        if self._recorder.wanted() or (probe.is_new and not x.is_cpu):
             if kind == "gradient" and in_backward_of_several_outputs():
                 self._recorder.catalog.compiled_gradients.add(probe.owner.site)
             if sharded:
                 self._recorder.catalog.meshes[probe.owner.site] = None
-            probe.record(x)
+            if self._recorder.wanted():
+                probe.record(x)
+            else:
+                probe.record_slowly(x, None)
 
     def _probe(self, path: str, kind: str, training: bool) -> Probe:
         probe = self._probes.get((path, kind, training))

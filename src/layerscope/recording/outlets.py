@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 
 from ..history import History
-from ..kernels import cuda
+from ..kernels.streams import streams_of
 from ..notices import first_line, warn
 from ..summary import Summary
 from . import distributed, scribe
@@ -106,7 +106,9 @@ class Outlets:
         while not self._stopped.wait(scribe.PERIOD / 2) and threading.main_thread().is_alive():
             ticks += 1
             try:
-                self._left_to_training = not cuda.prepare_this_thread(self._recorder.devices())
+                self._left_to_training = not all(
+                    streams_of(device).prepare_thread() for device in self._recorder.devices()
+                )
                 if not self._left_to_training:
                     self._recorder.send_ended_steps()
                     if ticks % _TICKS_BETWEEN_CHANNELS == 0:

@@ -114,10 +114,8 @@ class ParameterTap:
         if "weight_gradient" not in self._kinds:
             return
         gradients = {name: p.grad for name, p in parameters.items() if p.grad is not None}
-        for device in {gradient.device for gradient in gradients.values()}:
-            self._recorder.pool(device).unscale("weight_gradient", scale)
         for name, gradient in gradients.items():
-            self._record(name, "weight_gradient", gradient)
+            self._record(name, "weight_gradient", gradient, scale)
 
     def _own(self, name: str, kind: str, parameter: Any) -> Any:
         if not is_dtensor(parameter):
@@ -134,11 +132,14 @@ class ParameterTap:
     def _mode(self) -> str:
         return "train" if self._recorder.catalog.model.training else "eval"
 
-    def _record(self, name: str, kind: str, x: Tensor) -> None:
+    def _record(self, name: str, kind: str, x: Tensor, scale: Tensor | None = None) -> None:
         owner = Owner(Site(name, kind), self._stepped_in or self._mode())
         if owner not in self._probes:
             self._probes[owner] = Probe(self._recorder, owner)
-        self._probes[owner].record(x)
+        if scale is None:
+            self._probes[owner].record(x)
+        else:
+            self._probes[owner].record_slowly(x, scale)
 
 
 def _then_once(closure: Callable[[], Any], action: Callable[[], None]) -> Callable[[], Any]:

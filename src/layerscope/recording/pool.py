@@ -9,9 +9,10 @@ from collections.abc import Iterator
 
 import torch
 
-from ..kernels import cuda, dispatch, rows
+from ..kernels import dispatch, fallback, rows
 from ..kernels.binning import Binning
 from ..kernels.gate import Unreadable
+from ..kernels.streams import streams_of
 from ..kernels.torch_private import unobserved
 from .batch import Batch, Owner
 
@@ -35,7 +36,7 @@ class Pool:
         self.device = device
         self.companions: list[torch.Tensor] = []
         """Other memory that a captured graph writes to, which must live as long as the rows."""
-        self._is_cuda = device.type == "cuda"
+        self.streams = streams_of(device)
         self._binning = binning
         self._page_rows = page_rows
         self._buffer_bytes = buffer_bytes
@@ -46,15 +47,11 @@ class Pool:
         self._streams: set[torch.Stream] = set()
         self._settled: torch.Event | None = None  # after the last write that was not a kernel's
         self._stamp = 0
-        with unobserved():
-            self.enabled = torch.zeros((), dtype=torch.int32, device=device)
-            self.factors = {
-                kind: torch.ones((), dtype=torch.float32, device=device)
-                for kind in ("gradient", "weight_gradient")
-            }
+        self.enabled = self.streams.zeros((), torch.int32)
+        if device.type != "cpu":
+            dispatch.kernels_of(device)  # these two prepare what a graph's capture could not
+            fallback.prepare(device, binning)
         self._add_page()
-        if self._is_cuda and dispatch.has_device_kernel(device):
-            cuda.scratch(device.index).restock()
 
     @property
     def nbytes(self) -> int:
@@ -63,8 +60,8 @@ class Pool:
 
     def new_writer(self, owner: Owner) -> dispatch.RowWriter:
         """A new row, for the current stream alone."""
-        capturing = self.is_capturing()
-        if stream := dispatch.current_stream(self.device):
+        capturing = self.streams.is_capturing()
+        if stream := self.streams.current():
             self._streams.add(stream)
             if not capturing:
                 self._wait_until_settled()
@@ -75,25 +72,11 @@ class Pool:
         page = self._pages[-1]
         with unobserved():
             row = page.rows[page.used]
-        enabled = self.enabled if self._is_cuda else None
-        writer = dispatch.RowWriter(row, self._binning, self.factors.get(owner.site.kind), enabled)
+        enabled = self.enabled if self.streams.can_capture else None
+        writer = dispatch.RowWriter(row, self._binning, enabled)
         page.used += 1
         self._owners.append(owner)
         return writer
-
-    def unscale(self, kind: str, scale: torch.Tensor | None) -> None:
-        """From here on, kernels divide this kind of value by `scale`, a scalar on any device."""
-        # A capture may not wait on other streams, and replays this in the right place anyway.
-        with unobserved() if self.is_capturing() else self.between_kernels():
-            if scale is None:
-                self.factors[kind].fill_(1)
-            else:
-                self.factors[kind].copy_(
-                    scale, non_blocking=self.device.type != "cpu"
-                ).reciprocal_()
-
-    def is_capturing(self) -> bool:
-        return self._is_cuda and cuda.is_capturing()
 
     def keep_forever(self) -> None:
         _captured.add(self)
@@ -147,7 +130,7 @@ class Pool:
 
         Streams wait for each other on the device; the host does not wait.
         """
-        current = dispatch.current_stream(self.device)
+        current = self.streams.current()
         others = [stream for stream in self._streams if stream != current]
         if current:
             self._wait_until_settled()
@@ -161,12 +144,12 @@ class Pool:
                 stream.wait_event(self._settled)
 
     def _wait_until_settled(self) -> None:
-        if self._settled is not None and (stream := dispatch.current_stream(self.device)):
+        if self._settled is not None and (stream := self.streams.current()):
             stream.wait_event(self._settled)
 
     def _add_page(self) -> None:
         self._pages.append(_Page(rows.new_rows((self._page_rows,), self._binning, self.device)))
-        if stream := dispatch.current_stream(self.device):
+        if stream := self.streams.current():
             self._settled = stream.record_event()
 
     def _new_batch(self, steps: int) -> Batch:

@@ -8,10 +8,10 @@ import threading
 import torch
 
 from ..history import History, empty_history, last_eval_backward
-from ..kernels import cuda
 from ..kernels.binning import Binning
 from ..kernels.dispatch import RowWriter
 from ..kernels.gate import Unreadable
+from ..kernels.streams import streams_of
 from ..merging import merge
 from ..notices import warn
 from ..sites import Site
@@ -44,6 +44,7 @@ class Recorder:
         self.awake = True
         """False if hooks can return at once: the step is skipped, and no graph can be captured."""
         self.closed = False
+        self._has_recorded = False
         self._pools: dict[torch.device, Pool] = {}
         self._every = every
         self._buffer_bytes = buffer_bytes
@@ -52,13 +53,19 @@ class Recorder:
         self._lock = threading.RLock()
 
     def wanted(self) -> bool:
-        """A graph must hold the kernels even if it is captured in a step that is skipped."""
-        return self.on or (self.awake and cuda.is_capturing())
+        """Whether hooks must hand their tensors on, though the kernels may be switched off.
+
+        A graph must hold the kernels even if it is captured in a step that is skipped, and they
+        must have been loaded in the step before it.
+        """
+        if self.on or not self.awake:
+            return self.on
+        return not self._has_recorded or any(p.streams.is_capturing() for p in self._pools.values())
 
     def pool(self, device: torch.device) -> Pool:
         if device in self._pools:
             return self._pools[device]
-        if device.type == "cuda" and cuda.is_capturing():
+        if streams_of(device).is_capturing():
             raise Unreadable("a CUDA graph is being captured; run one warm-up step first")
         # Room for both modes, on a warm-up stream and a capture stream.
         page_rows = 4 * len(self.catalog.watched) + 64
@@ -160,6 +167,7 @@ class Recorder:
     def _advance(self) -> list[Batch]:
         pools = self._pools.values() if self.on else ()
         full = [batch for pool in pools for batch in pool.end_step(self.step)]
+        self._has_recorded |= self.on
         self.step += 1
         self._switch()
         return full
@@ -169,9 +177,10 @@ class Recorder:
 
     def _switch(self) -> None:
         self.on = not self.closed and self.step % self._every == 0
-        self.awake = self.on or (not self.closed and any(d.type == "cuda" for d in self._pools))
-        for device, pool in self._pools.items():
+        can_capture = any(pool.streams.can_capture for pool in self._pools.values())
+        self.awake = self.on or (not self.closed and (can_capture or not self._has_recorded))
+        for pool in self._pools.values():
             if self.channels:
                 pool.enable(self.step + 1 if self.on else 0)
-            elif device.type == "cuda":
+            elif pool.streams.can_capture:
                 pool.enable(int(self.on))

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..kernels.streams import streams_of
 from ..kernels.torch_private import (
     backward_pass_id,
     initial_loss_scale,
@@ -13,26 +14,24 @@ from ..kernels.torch_private import (
     overflow_flags,
     unobserved,
 )
-from .pool import Pool
 
 
 class LossScale:
     def __init__(self, scaler: Any) -> None:
         self._scaler = scaler
-        self._passes: dict[Pool, int] = {}
+        self._pass = -1
         self._before: torch.Tensor | float | None = None
         self._copy: torch.Tensor | None = None
         self._remember()
 
-    def prepare(self, pool: Pool) -> None:
-        """Before a gradient is recorded. The scale cannot change within a backward pass."""
-        if pool.is_capturing():
-            pool.unscale("gradient", loss_scale(self._scaler))
-        elif self._passes.get(pool) != backward_pass_id():
-            self._passes[pool] = backward_pass_id()
-            pool.unscale("gradient", loss_scale(self._scaler))
-            # Inductor refuses a lasting allocation while it warms up a CUDA graph.
-            self._remember(may_allocate=False)
+    def current(self) -> torch.Tensor | None:
+        """The scaler's own scalar, which kernels read when they run. So a graph gains no node."""
+        scale = loss_scale(self._scaler)
+        if scale is not None and self._pass != backward_pass_id():
+            self._pass = backward_pass_id()
+            if not streams_of(scale.device).is_capturing():
+                self._remember()
+        return scale
 
     def end_step(self) -> list[torch.Tensor]:
         """Scalars of which one is non-zero if the optimizer's step was skipped.
@@ -49,11 +48,11 @@ class LossScale:
         self._remember()
         return flags
 
-    def _remember(self, may_allocate: bool = True) -> None:
+    def _remember(self) -> None:
         scale = loss_scale(self._scaler)
         with unobserved():
-            if scale is not None and self._copy is None and may_allocate:
-                self._copy = torch.empty_like(scale)
+            if scale is not None and self._copy is None:
+                self._copy = streams_of(scale.device).empty(scale.shape, scale.dtype)
             if scale is None or self._copy is None:  # before or in the first step
                 self._before = initial_loss_scale(self._scaler)
             else:

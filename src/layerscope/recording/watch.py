@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from ..history import whole_number
 from ..kernels.binning import checked_binning
+from ..kernels.dispatch import require_kernels
 from ..sites import FROZEN, MODULE_KINDS, PARAMETER_KINDS, Site, checked_kinds
 from . import compiled
 from .catalog import Catalog
@@ -81,20 +82,20 @@ def watch(
     outlets = Outlets(recorder, path, max(history_bytes // 2, 8 * buffer_bytes))
 
     compiled.prepare()
-    home = _device_of(model, torch.device("cpu"))
+    for device in {x.device for x in itertools.chain(model.parameters(), model.buffers())}:
+        if device.type not in ("cpu", "meta"):
+            require_kernels(device)
+            recorder.pool(device)  # now, since the model's first run may be a graph's capture
     handles = []
     for name, module in chosen.items():
-        device = _device_of(module, home)
-        if device.type != "cpu":
-            recorder.pool(device)  # now, since the model's first run may be a graph's capture
         if "input" in kinds:
-            handles.append(InputTap(recorder, name, device).attach(module))
+            handles.append(InputTap(recorder, name).attach(module))
         if "activation" in kinds or "gradient" in kinds:
-            handles.append(OutputTap(recorder, name, device).attach(module, kinds))
+            handles.append(OutputTap(recorder, name).attach(module, kinds))
     parameters = ParameterTap(recorder, places, kinds) if places else None
     if parameters:
         handles += parameters.attach(optimizers)
-    return Monitor(recorder, handles, NamedTap(recorder, "", home), parameters, outlets)
+    return Monitor(recorder, handles, NamedTap(recorder, ""), parameters, outlets)
 
 
 def _catalog(
@@ -113,11 +114,6 @@ def _catalog(
     for name, (module, attribute) in places.items():
         types[name] = "Parameter" if getattr(module, attribute).requires_grad else FROZEN
     return Catalog(unwrapped(model), watched, types), places
-
-
-def _device_of(module: nn.Module, default: torch.device) -> torch.device:
-    tensors = itertools.chain(module.parameters(), module.buffers())
-    return next((x.device for x in tensors if not x.is_meta), default)
 
 
 def _checked_optimizers(optimizer: Any) -> list[Optimizer]:

@@ -12,10 +12,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ..files import write_atomically
 from ..history import History, empty_history
 from ..sites import Site
 from ..summary import COUNTS, FAULT_RANK, HISTOGRAMS, MOMENTS, Array, blank, note_rank
-from .files import write_atomically
 
 VERSION = 1
 DAMAGE = (

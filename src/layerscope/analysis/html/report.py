@@ -11,8 +11,8 @@ from string import Template
 
 from plotly.offline import get_plotlyjs
 
+from ...files import write_atomically
 from ...history import History
-from ...storage.files import write_atomically
 from ..choice import require_records
 from ..diagnosis.diagnose import diagnose
 from ..diagnosis.findings import Thresholds

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+import secrets
 from collections.abc import Callable
 from pathlib import Path
 
 
 def write_atomically(path: Path, write: Callable[[Path], object], durable: bool = True) -> None:
-    draft = path.with_name(f".{path.name}.tmp")  # pandas and DuckDB's globs pass over this name
+    # pandas and DuckDB's globs pass over this name. Each of several writers gets its own.
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
     try:
         write(draft)
         if durable:

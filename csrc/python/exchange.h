@@ -5,9 +5,11 @@
 #include <cstdint>
 #include <optional>
 
-#include "layout.h"
+#include "../layout.h"
 
 namespace layerscope::dlpack {
+
+constexpr int32_t kCpu = 1;
 
 struct Array {
   const char* data;
@@ -18,10 +20,10 @@ struct Array {
   const int64_t *shape, *strides;
   uint64_t byte_offset;
 
-  // Set for the usual floating types in host memory.
-  std::optional<Dtype> host_dtype() const {
-    constexpr int kCpu = 1, kFloat = 2, kBfloat = 4;
-    if (device_type != kCpu || lanes != 1) return {};
+  // Set for the usual floating types.
+  std::optional<Dtype> usual_dtype() const {
+    constexpr int kFloat = 2, kBfloat = 4;
+    if (lanes != 1) return {};
     if (type_code == kFloat && bits == 32) return Dtype::kFloat32;
     if (type_code == kFloat && bits == 16) return Dtype::kFloat16;
     if (type_code == kBfloat && bits == 16) return Dtype::kBfloat16;
@@ -32,7 +34,9 @@ struct Array {
 struct Exchange {
   uint32_t major_version, minor_version;
   const void* unused[4];
-  int (*describe)(void* object, Array* array);  // may be null; fails with a Python error set
+  // Each fails by returning a non-zero value with a Python error set. The first may be null.
+  int (*describe)(void* object, Array* array);
+  int (*current_stream)(int32_t device_type, int32_t device_index, void** stream);
 };
 
 }  // namespace layerscope::dlpack

@@ -1,0 +1,177 @@
+// The list of kernels, and the one parameter that each takes. Host and device share this file.
+#pragma once
+
+#include "../binning.h"
+#include "../channels.h"
+#include "tuning.h"
+
+namespace layerscope::cuda {
+
+enum class Family { kFlat, kRows, kCareful, kChannels, kAnyChannels };
+
+struct Kernel {
+  const char* name;
+  Family family;
+  Dtype dtype;  // of a careful kernel, the precision in which it finds bins
+};
+
+// Each is compiled on its own, when a tensor first needs it.
+constexpr Kernel kKernels[] = {
+    {"flat_float32", Family::kFlat, Dtype::kFloat32},
+    {"flat_bfloat16", Family::kFlat, Dtype::kBfloat16},
+    {"flat_float16", Family::kFlat, Dtype::kFloat16},
+    {"rows_float32", Family::kRows, Dtype::kFloat32},
+    {"rows_bfloat16", Family::kRows, Dtype::kBfloat16},
+    {"rows_float16", Family::kRows, Dtype::kFloat16},
+    {"careful_float32", Family::kCareful, Dtype::kFloat32},
+    {"careful_float64", Family::kCareful, Dtype::kFloat64},
+    {"channels_float32", Family::kChannels, Dtype::kFloat32},
+    {"channels_bfloat16", Family::kChannels, Dtype::kBfloat16},
+    {"channels_float16", Family::kChannels, Dtype::kFloat16},
+    {"channels_float64", Family::kAnyChannels, Dtype::kFloat64},
+};
+constexpr int kKernelCount = sizeof(kKernels) / sizeof(kKernels[0]);
+
+// Device memory that the caller owns, zeroes once and uses with one stream only.
+struct Scratch {
+  unsigned ticket;  // how many blocks have finished; the last one resets it
+  Sums partials[kMaxBlocks];
+};
+
+// Where a tensor's summary goes.
+struct Destination {
+  Request request;
+  Row* row;
+  Scratch* scratch;
+  int64_t repeats;
+  int hist_copies;
+  unsigned hist_step;  // their size in bytes, which as a parameter takes no register
+};
+
+// Divides numbers below 2^31 with one multiplication, as in Granlund and Montgomery's method.
+struct Divisor {
+  unsigned value = 1, multiplier = 1, shift = 0;
+
+  Divisor() = default;
+  explicit Divisor(int64_t by) : value(static_cast<unsigned>(by)) {
+    while (int64_t{1} << shift < by) ++shift;
+    multiplier = static_cast<unsigned>((((int64_t{1} << shift) - by) << 32) / by + 1);
+  }
+
+  LAYERSCOPE_SHARED unsigned quotient(unsigned n) const {
+    return (static_cast<unsigned>(uint64_t{n} * multiplier >> 32) + n) >> shift;
+  }
+};
+
+// The addresses of fewer than 2^31 dense rows, which may lie along several dimensions.
+struct Rows {
+  static constexpr int kMaxDims = 3;
+
+  const char* data;
+  int64_t length;  // of each row, in elements
+  unsigned count;
+  int dims;
+  Divisor sizes[kMaxDims - 1];  // the last dimension takes what is left of an index
+  int64_t strides[kMaxDims];
+
+  LAYERSCOPE_SHARED const char* start(unsigned row) const {
+    if (dims <= 1) return data + row * strides[0];
+    const unsigned middle = sizes[0].quotient(row), outer = sizes[1].quotient(middle);
+    return data + (row - middle * sizes[0].value) * strides[0] +
+           (middle - outer * sizes[1].value) * strides[1] + outer * strides[2];
+  }
+};
+
+constexpr int kPacketBytes = 16;  // one load
+
+// Range::bin() without the division, which costs a dozen instructions.
+struct Binner {
+  Range<float> range;
+  // If it is not zero, the host has shown that floor((x - lo) * multiplier) is the bin of every x
+  // within the range. The usual ranges have such a multiplier.
+  float multiplier;
+  // For the other ranges. The numerator and the width share a power of two that brings the width
+  // into [1, 2): it changes no quotient, and keeps the remainder from underflowing.
+  float numerator, width, reciprocal;
+};
+
+// Each row has the same number of aligned packets. A tile is one run for each thread of a warp.
+// The elements at the rows' ends, and the packets after the last tile, are read one by one.
+struct VectorJob {
+  Destination destination;
+  Binner binner;
+  Rows rows;
+  int64_t row_packets;
+  Divisor packets_to_rows;  // by row_packets; a flat tensor has one row, and does not need it
+  unsigned tiles;
+};
+
+struct CarefulJob {
+  Destination destination;
+  Layout layout;
+};
+
+// The first channel's elements as rows with any step, for the kernels that take few dimensions.
+struct SteppedRows {
+  Rows rows;
+  int64_t step;
+
+  LAYERSCOPE_SHARED int64_t row_length() const { return rows.length; }
+  LAYERSCOPE_SHARED int64_t element_step() const { return step; }
+  LAYERSCOPE_SHARED const char* row_start(int64_t row) const {
+    return rows.start(static_cast<unsigned>(row));
+  }
+};
+
+// The same for any layout.
+struct AnyRows {
+  Layout layout;
+
+  LAYERSCOPE_SHARED int64_t row_length() const { return layout.sizes[0]; }
+  LAYERSCOPE_SHARED int64_t element_step() const { return layout.strides[0]; }
+  LAYERSCOPE_SHARED const char* row_start(int64_t row) const {
+    return layout.address(row * layout.sizes[0]);
+  }
+};
+
+// A block takes a group of channels and a slice of their elements at a time. A warp's lanes lie
+// along whichever of the two is nearer in memory.
+template <class Elements>
+struct ChannelJob {
+  Elements first;
+  int64_t elements, repeats, channels, stride;
+  ChannelTotals* totals;
+  const int32_t* enabled;
+  int group_channels;  // kWarp if the lanes lie along the channels, else kThreads / kWarp
+  int64_t groups, slices, slice_elements;
+};
+
+template <Family kFamily>
+struct JobOfFamily {
+  using Type = VectorJob;
+};
+template <>
+struct JobOfFamily<Family::kCareful> {
+  using Type = CarefulJob;
+};
+template <>
+struct JobOfFamily<Family::kChannels> {
+  using Type = ChannelJob<SteppedRows>;
+};
+template <>
+struct JobOfFamily<Family::kAnyChannels> {
+  using Type = ChannelJob<AnyRows>;
+};
+
+template <int kKernel>
+using JobOf = typename JobOfFamily<kKernels[kKernel].family>::Type;
+
+// Magnitudes are counted by the exponent field of |x| * 2^23. That product is never subnormal, so
+// field 0 counts the zeros alone, and no value needs clamping.
+constexpr int kExponentBias = 127 + 23;
+constexpr int kExponents = kExponentBias + kVectorExponentLimit;
+
+// The counters that have a copy for each lane: the exponents, and then the tallies.
+constexpr int kLaneCounters = kExponents + kMagnitudes;
+
+}  // namespace layerscope::cuda

@@ -1,0 +1,36 @@
+// What NVRTC compiles, once for each kernel in jobs.h: LAYERSCOPE_KERNEL is its position in that
+// list, and LAYERSCOPE_NAME is what the function is called in the compiled code.
+#include "careful.cuh"
+#include "channels.cuh"
+#include "vector.cuh"
+
+namespace layerscope::cuda {
+
+template <int kKernel>
+__device__ __forceinline__ void run_kernel(const JobOf<kKernel>& job) {
+  constexpr Family kFamily = kKernels[kKernel].family;
+  constexpr Dtype kDtype = kKernels[kKernel].dtype;
+  if constexpr (kFamily == Family::kFlat || kFamily == Family::kRows) {
+    VectorReader<kDtype, kFamily == Family::kFlat>(job).run();
+  } else if constexpr (kFamily == Family::kCareful && kDtype == Dtype::kFloat64) {
+    summarize_carefully<double>(job);
+  } else if constexpr (kFamily == Family::kCareful) {
+    summarize_carefully<float>(job);
+  } else {
+    total_channels<kDtype>(job);
+  }
+}
+
+#ifdef LAYERSCOPE_KERNEL
+#ifdef LAYERSCOPE_JOB_BYTES
+static_assert(sizeof(JobOf<LAYERSCOPE_KERNEL>) == LAYERSCOPE_JOB_BYTES,
+              "the extension packs this job differently; install layerscope again");
+#endif
+
+extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerProcessor)
+    LAYERSCOPE_NAME(const __grid_constant__ JobOf<LAYERSCOPE_KERNEL> job) {
+  run_kernel<LAYERSCOPE_KERNEL>(job);
+}
+#endif
+
+}  // namespace layerscope::cuda

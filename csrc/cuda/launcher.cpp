@@ -1,0 +1,203 @@
+// Chooses a kernel and a grid for a tensor, packs its job and launches it.
+#include "launcher.h"
+
+#include <algorithm>
+#include <optional>
+#include <stdexcept>
+
+#include "../edges.h"
+
+namespace layerscope::cuda {
+namespace {
+
+// Indices below this fit the kernels' 32-bit arithmetic, and so do a block's counts.
+constexpr int64_t kIndexLimit = int64_t{1} << 31;
+
+int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// The kernel's position in kKernels, if there is one for this dtype.
+std::optional<int> find_kernel(Family family, Dtype dtype) {
+  for (int i = 0; i < kKernelCount; ++i) {
+    if (kKernels[i].family == family && kKernels[i].dtype == dtype) return i;
+  }
+  return {};
+}
+
+int hist_copies(int bins) {
+  int copies = kWarp;
+  while (copies > 1 && (bins + 1) * copies > kMaxBins + 1) copies /= 2;
+  return copies;
+}
+
+unsigned table_bytes(const Destination& destination) {
+  const int words =
+      kLaneCounters * kWarp + (destination.request.bins + 1) * destination.hist_copies;
+  static_assert(sizeof(Sums) * kThreads / 2 <= 4 * kLaneCounters * kWarp, "the sums reuse them");
+  return static_cast<unsigned>(divide_up(words, 4) * kPacketBytes);
+}
+
+// Both rules grow with x, so they agree everywhere if they agree on both sides of every edge.
+bool finds_every_bin(float multiplier, const Range<float>& range,
+                     const std::vector<float>& starts) {
+  // The product of two floats is exact in float64, as it is in the kernel's fused multiply-add.
+  const auto position = [&](float x) { return static_cast<double>(x - range.lo) * multiplier; };
+  for (int bin = 1; bin < range.bins; ++bin) {
+    const float start = starts[bin - 1], before = std::nextafter(start, -HUGE_VALF);
+    if (!(position(before) < bin && position(start) >= bin)) return false;
+  }
+  return position(range.hi) < range.bins + 1;
+}
+
+// The layout's rows along dimension 0, if it has few enough of them and its elements are aligned.
+std::optional<Rows> rows_of(const Layout& layout) {
+  const int64_t count = layout.elements / layout.sizes[0];
+  const bool aligned = reinterpret_cast<uintptr_t>(layout.data) % size_of(layout.dtype) == 0;
+  if (!aligned || layout.dims - 1 > Rows::kMaxDims || count >= kIndexLimit) return {};
+  Rows rows{layout.data, layout.sizes[0], static_cast<unsigned>(count), layout.dims - 1, {}, {}};
+  for (int d = 0; d < rows.dims; ++d) {
+    rows.strides[d] = layout.strides[d + 1];
+    if (d < Rows::kMaxDims - 1) rows.sizes[d] = Divisor(layout.sizes[d + 1]);
+  }
+  return rows;
+}
+
+// Nothing if the layout or the range does not suit the vector kernels.
+std::optional<VectorJob> vector_job(const Layout& layout, const Destination& destination,
+                                    const Binner& binner) {
+  const bool can_bin = binner.multiplier != 0 || std::isnormal(binner.numerator);
+  const std::optional<Rows> rows = rows_of(layout);
+  if (!rows || !layout.dense_rows() || !can_bin) return {};
+
+  // Rows that start at different distances from a boundary all allow for the longest.
+  const int size = size_of(layout.dtype);
+  int64_t head_bytes = (0 - reinterpret_cast<uintptr_t>(layout.data)) % kPacketBytes;
+  for (const int64_t stride : rows->strides) {
+    if (stride % kPacketBytes != 0) head_bytes = kPacketBytes - size;
+  }
+  const int64_t row_packets = std::max<int64_t>(rows->length * size - head_bytes, 0) / kPacketBytes;
+  const int64_t packets = row_packets * rows->count;
+  const int64_t tiles = packets * (kPacketBytes / size) / (kRun * kWarp);
+  if (layout.flat() ? tiles >= kIndexLimit : row_packets == 0 || packets >= kIndexLimit) return {};
+  if (layout.elements - tiles * kRun * kWarp >= kIndexLimit) return {};
+  const Divisor packets_to_rows(layout.flat() ? 1 : row_packets);
+  return VectorJob{destination, binner,          *rows,
+                   row_packets, packets_to_rows, static_cast<unsigned>(tiles)};
+}
+
+}  // namespace
+
+Binner binner_for(const Request& request) {
+  const Range<float> range(request.lo, request.hi, request.bins);
+  Binner binner{range, 0, 0, 0, 0};
+  if (!range.usable()) return binner;  // only float64 tensors can come, and they do not use it
+  const int exponent = std::ilogb(range.width);
+  binner.numerator = std::ldexp(static_cast<float>(range.bins), -exponent);
+  binner.width = std::ldexp(range.width, -exponent);
+  binner.reciprocal = 1 / binner.width;
+
+  const std::vector<float> starts = bin_starts(range);
+  const float nearest = static_cast<float>(range.bins) / range.width;
+  for (const float candidate : {nearest, std::nextafter(nearest, HUGE_VALF)}) {
+    if (finds_every_bin(candidate, range, starts)) binner.multiplier = candidate;
+  }
+  return binner;
+}
+
+Outcome Launcher::accumulate(const Layout& layout, const Request& request, const Binner& binner,
+                             Row* row, Scratch* scratch, void* stream) const {
+  if (layout.elements == 0) return {};
+  const int64_t least = layout.elements / kIndexLimit + 1;
+  if (least > kMaxBlocks) throw std::invalid_argument("the CUDA kernel reads under 2^41 elements");
+  const int copies = hist_copies(request.bins);
+  const Destination destination{request, row, scratch, layout.repeats, copies, 4u * copies};
+  const unsigned shared_bytes = table_bytes(destination);
+  const auto blocks = [&](int64_t share) {
+    return std::max(least,
+                    std::min(divide_up(layout.elements, share), resident_blocks(shared_bytes)));
+  };
+
+  if (const auto kernel =
+          find_kernel(layout.flat() ? Family::kFlat : Family::kRows, layout.dtype)) {
+    if (std::optional<VectorJob> job = vector_job(layout, destination, binner)) {
+      return launch(*kernel, blocks(kVectorShare), shared_bytes, &*job, stream);
+    }
+  }
+  CarefulJob job{destination, layout};
+  const Dtype precision = layout.dtype == Dtype::kFloat64 ? Dtype::kFloat64 : Dtype::kFloat32;
+  return launch(*find_kernel(Family::kCareful, precision), blocks(kCarefulShare), shared_bytes,
+                &job, stream);
+}
+
+Outcome Launcher::accumulate_channels(const ChannelRequest& request, void* stream) const {
+  const Layout& layout = request.first;
+  if (layout.elements == 0 || request.channels == 0) return {};
+  const std::optional<int> kernel = find_kernel(Family::kChannels, layout.dtype);
+  if (const std::optional<Rows> rows = rows_of(layout); rows && kernel) {
+    return launch_channels(*kernel, SteppedRows{*rows, layout.strides[0]}, request, stream);
+  }
+  return launch_channels(*find_kernel(Family::kAnyChannels, Dtype::kFloat64), AnyRows{layout},
+                         request, stream);
+}
+
+template <class Elements>
+Outcome Launcher::launch_channels(int kernel, const Elements& first, const ChannelRequest& request,
+                                  void* stream) const {
+  const int group = request.channels_are_innermost() ? kWarp : kThreads / kWarp;
+  const int64_t slice = kChannelShare * kThreads / group;
+  ChannelJob<Elements> job{first,
+                           request.first.elements,
+                           request.first.repeats,
+                           request.channels,
+                           request.stride,
+                           request.totals,
+                           request.enabled,
+                           group,
+                           divide_up(request.channels, group),
+                           divide_up(request.first.elements, slice),
+                           slice};
+  constexpr unsigned kSharedBytes = kThreads * sizeof(ChannelSums);
+  const int64_t blocks = std::min(job.groups * job.slices, resident_blocks(kSharedBytes));
+  return launch(kernel, blocks, kSharedBytes, &job, stream);
+}
+
+bool Launcher::may_be_capturing(void* stream) const {
+  int status = 0;  // the default stream, which is null, cannot be captured
+  return stream && (driver_.capture_status(stream, &status) != 0 || status != 0);
+}
+
+// The launch bounds hold registers and threads to kBlocksPerProcessor blocks, so only shared memory
+// can allow fewer. Recent devices set 1 KB of it aside for each block.
+int64_t Launcher::resident_blocks(unsigned shared_bytes) const {
+  const int fitting = shared_bytes_per_processor_ / static_cast<int>(shared_bytes + 1024);
+  return std::min(processors_ * std::clamp(fitting, 1, kBlocksPerProcessor), kMaxBlocks);
+}
+
+Outcome Launcher::launch(int kernel, int64_t blocks, unsigned shared_bytes, void* job,
+                         void* stream) const {
+  void* const function = functions_[kernel];
+  if (!function) return {kernel, Outcome::kNotInstalled};
+  // A thread of autograd's may have no context yet, and any thread may be on another device.
+  void* current = nullptr;
+  if (const int status = driver_.current_context(&current)) return {kernel, status};
+  const bool borrowed = current != context_;
+  if (const int status = borrowed ? driver_.push_context(context_) : 0) return {kernel, status};
+  const int status = driver_.launch(function, static_cast<unsigned>(blocks), 1, 1, kThreads, 1, 1,
+                                    shared_bytes, stream, &job, nullptr);
+  if (borrowed) driver_.pop_context(&current);
+  return {kernel, status};
+}
+
+int job_bytes(int kernel) {
+  switch (kKernels[kernel].family) {
+    case Family::kCareful:
+      return sizeof(CarefulJob);
+    case Family::kChannels:
+      return sizeof(ChannelJob<SteppedRows>);
+    case Family::kAnyChannels:
+      return sizeof(ChannelJob<AnyRows>);
+    default:
+      return sizeof(VectorJob);
+  }
+}
+
+}  // namespace layerscope::cuda

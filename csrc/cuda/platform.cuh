@@ -1,0 +1,41 @@
+// The instructions that plain CUDA C++ reaches only through headers, which NVRTC does not have.
+// The emulator in tests/native supplies its own.
+#pragma once
+
+#ifdef __CUDACC__
+namespace layerscope::cuda {
+
+__device__ __forceinline__ void* shared_memory() {
+  extern __shared__ uint4 memory[];
+  return memory;
+}
+
+__device__ __forceinline__ float half_to_float(unsigned short bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+// Hides a value's origin from the optimizer, which would otherwise rewrite the arithmetic on it.
+__device__ __forceinline__ unsigned opaque(unsigned value) {
+  asm("" : "+r"(value));
+  return value;
+}
+__device__ __forceinline__ const char* opaque(const char* value) {
+  asm("" : "+l"(value));
+  return value;
+}
+
+// Returns the ticket's old value, and advances it; after `last` it returns to zero. It publishes
+// this thread's earlier writes, and sees those of all who took a ticket before.
+__device__ __forceinline__ unsigned take_ticket(unsigned* ticket, unsigned last) {
+  unsigned old;
+  asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;"
+               : "=r"(old)
+               : "l"(ticket), "r"(last)
+               : "memory");
+  return old;
+}
+
+}  // namespace layerscope::cuda
+#endif

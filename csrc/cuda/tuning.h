@@ -1,0 +1,30 @@
+// Every constant that is a matter of speed and not of correctness.
+#pragma once
+
+namespace layerscope::cuda {
+
+constexpr int kWarp = 32;
+
+// Two blocks of 512 threads leave each thread 64 registers. With the default bins their tables
+// take 58 KB, so both fit on a multiprocessor of every device, the T4's 64 KB included.
+constexpr int kThreads = 512;
+constexpr int kBlocksPerProcessor = 2;
+constexpr int kMaxBlocks = 1024;
+
+// The values that a thread holds in registers at a time, beside the loads of the next ones.
+constexpr int kRun = 16;
+
+// A block pays once to clear and fold its tables, so each gets at least this many elements.
+constexpr int kVectorShare = kThreads * kRun;
+constexpr int kCarefulShare = kThreads * 4;
+
+// Runs with a value of 2^33 or more are read element by element, which keeps the table of
+// exponents short.
+constexpr int kVectorExponentLimit = 33;
+
+// The channel kernel sums this many squares in float32, and a thread reads this many values
+// between two rounds of atomics.
+constexpr int kChannelRun = 8;
+constexpr int kChannelShare = 64;
+
+}  // namespace layerscope::cuda

@@ -1,0 +1,195 @@
+// The Python extension. It takes addresses, sizes and strides, and knows nothing of torch.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <cstddef>
+
+#include "../edges.h"
+#include "target.h"
+
+namespace layerscope {
+namespace {
+
+void select_instruction_set(const std::string& name) {
+  std::string available;
+  for (const cpu::InstructionSet& set : cpu::instruction_sets()) {
+    if (name == set.name) {
+      instructions = &set;
+      return;
+    }
+    available += (available.empty() ? "" : ", ") + std::string(set.name);
+  }
+  throw py::value_error("no CPU kernel '" + name + "' on this processor; choose from " + available);
+}
+
+int64_t integer(PyObject* object) {
+  const int64_t value = PyLong_AsLongLong(object);
+  if (value == -1 && PyErr_Occurred()) throw py::error_already_set();
+  return value;
+}
+
+Layout layout_of(uintptr_t data, int dtype, const py::tuple& shape, const py::tuple& strides) {
+  const Py_ssize_t rank = PyTuple_GET_SIZE(shape.ptr());
+  if (rank > kMaxDims || rank != PyTuple_GET_SIZE(strides.ptr())) {
+    throw py::value_error("expected as many strides as sizes, and at most 64 of them");
+  }
+  if (dtype < 0 || dtype >= kDtypeCount) throw py::value_error("unknown dtype code");
+  int64_t sizes[kMaxDims], steps[kMaxDims];
+  for (Py_ssize_t d = 0; d < rank; ++d) {
+    sizes[d] = integer(PyTuple_GET_ITEM(shape.ptr(), d));
+    steps[d] = integer(PyTuple_GET_ITEM(strides.ptr(), d));
+  }
+  const Layout layout(reinterpret_cast<void*>(data), static_cast<Dtype>(dtype),
+                      static_cast<int>(rank), sizes, steps);
+  if (!data && layout.elements != 0) {
+    throw py::value_error("the tensor has no memory: its data pointer is null");
+  }
+  return layout;
+}
+
+// None if the work was done or launched; else the kernel that it needs, and why that did not run.
+py::object refusal(const cuda::Outcome& outcome) {
+  if (outcome.status == 0) return py::none();
+  return py::make_tuple(cuda::kKernels[outcome.kernel].name, outcome.status);
+}
+
+py::object add(Target& target, uintptr_t data, int dtype, const py::tuple& shape,
+               const py::tuple& strides, uintptr_t loss_scale, int threads) {
+  return refusal(
+      target.add(layout_of(data, dtype, shape, strides), loss_scale, [=] { return threads; }));
+}
+
+// Target::add_described as a function of the array and the loss scale's address, or None if the
+// array's type cannot describe it.
+py::object quick_adder(const py::object& owner, const py::capsule& capsule,
+                       const py::function& count_threads) {
+  const auto* exchange = capsule.get_pointer<const dlpack::Exchange>();
+  if (exchange->major_version != 1 || !exchange->describe) return py::none();
+  return py::cpp_function([owner, target = owner.cast<Target*>(), exchange, count_threads](
+                              py::handle array, uintptr_t loss_scale) {
+    return target->add_described(*exchange, array.ptr(), loss_scale,
+                                 [&] { return count_threads().cast<int>(); });
+  });
+}
+
+// `shape` and `strides` are those of one channel. Without a queue, the CPU does the work.
+py::object add_channels(uintptr_t data, int dtype, const py::tuple& shape, const py::tuple& strides,
+                        int64_t channels, int64_t stride, uintptr_t totals, uintptr_t enabled,
+                        int threads, const Queue* queue) {
+  if (channels == 0) return py::none();
+  const Layout first = layout_of(data, dtype, shape, strides);
+  const ChannelRequest request{first, channels, stride * size_of(first.dtype),
+                               reinterpret_cast<ChannelTotals*>(totals),
+                               reinterpret_cast<const int32_t*>(enabled)};
+  cuda::Outcome outcome;
+  if (queue) {
+    const py::gil_scoped_release released;
+    outcome = queue->launcher->accumulate_channels(request, queue->stream);
+  } else {
+    cpu::accumulate_channels(request, *instructions, std::max(threads, 1));
+  }
+  return refusal(outcome);
+}
+
+void bind_cuda(py::module_& module) {
+  py::dict kernels;
+  for (int i = 0; i < cuda::kKernelCount; ++i) kernels[cuda::kKernels[i].name] = cuda::job_bytes(i);
+  module.attr("CUDA_KERNELS") = kernels;
+  module.attr("NOT_INSTALLED") = cuda::Outcome::kNotInstalled;
+  module.attr("SCRATCH_BYTES") = sizeof(cuda::Scratch);
+
+  py::class_<cuda::Launcher, std::shared_ptr<cuda::Launcher>>(module, "Launcher")
+      .def(py::init([](const std::array<uintptr_t, 5>& functions, uintptr_t context, int processors,
+                       int shared_bytes) {
+        static_assert(sizeof functions == sizeof(cuda::Driver));
+        return std::make_shared<cuda::Launcher>(read_as<cuda::Driver>(functions.data()),
+                                                reinterpret_cast<void*>(context), processors,
+                                                shared_bytes);
+      }))
+      .def("install", [](cuda::Launcher& launcher, const std::string& name, uintptr_t function) {
+        for (int i = 0; i < cuda::kKernelCount; ++i) {
+          if (name != cuda::kKernels[i].name) continue;
+          return launcher.install(i, reinterpret_cast<void*>(function));
+        }
+        throw py::value_error("there is no CUDA kernel named '" + name + "'");
+      });
+
+  py::class_<Queue>(module, "Queue")
+      .def(py::init([](std::shared_ptr<cuda::Launcher> launcher, int32_t device_type,
+                       int32_t device_index, uintptr_t scratch, uintptr_t stream) {
+        return Queue{std::move(launcher), device_type, device_index,
+                     reinterpret_cast<cuda::Scratch*>(scratch), reinterpret_cast<void*>(stream)};
+      }));
+}
+
+std::vector<double> bin_starts_in(int bins, double lo, double hi, bool float64) {
+  if (float64) return bin_starts(Range<double>(lo, hi, bins));
+  const std::vector<float> starts = bin_starts(Range<float>(lo, hi, bins));
+  return {starts.begin(), starts.end()};
+}
+
+py::dict channel_offsets() {
+  using namespace py::literals;
+  constexpr size_t kWord = sizeof(int64_t);
+  return py::dict("count"_a = offsetof(ChannelTotals, count) / kWord,
+                  "finite"_a = offsetof(ChannelTotals, finite) / kWord,
+                  "nonzero"_a = offsetof(ChannelTotals, nonzero) / kWord,
+                  "last_active"_a = offsetof(ChannelTotals, last_active) / kWord,
+                  "squares"_a = offsetof(ChannelTotals, squares) / kWord);
+}
+
+// Each field's first word in a row.
+py::dict row_offsets() {
+  using namespace py::literals;
+  constexpr size_t kWord = sizeof(int64_t);
+  return py::dict(
+      "finite"_a = offsetof(Moments, finite) / kWord, "mean"_a = offsetof(Moments, mean) / kWord,
+      "deviation"_a = offsetof(Moments, deviation) / kWord,
+      "min"_a = offsetof(Moments, min) / kWord, "max"_a = offsetof(Moments, max) / kWord,
+      "nans"_a = kMomentWords + kNans, "pos_infs"_a = kMomentWords + kPosInfs,
+      "neg_infs"_a = kMomentWords + kNegInfs, "zeros"_a = kMomentWords + kZeros,
+      "below"_a = kMomentWords + kBelow, "above"_a = kMomentWords + kAbove,
+      "magnitudes"_a = kMomentWords + kMagnitudes, "hist"_a = kMomentWords + kHist);
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_native, module) {
+  py::list dtypes, sets;
+  for (const DtypeInfo& dtype : kDtypes) dtypes.append(dtype.name);
+  for (const cpu::InstructionSet& set : cpu::instruction_sets()) sets.append(set.name);
+  module.attr("DTYPES") = dtypes;
+  module.attr("INSTRUCTION_SETS") = sets;
+  module.attr("ROW_OFFSETS") = row_offsets();
+  module.attr("CHANNEL_OFFSETS") = channel_offsets();
+  module.def("add_channels", add_channels);
+  module.attr("MAX_BINS") = kMaxBins;
+#ifdef _OPENMP
+  module.attr("OPENMP") = true;
+#else
+  module.attr("OPENMP") = false;
+#endif
+  module.def("row_words", row_words);
+  module.def("instruction_set", [] { return instructions->name; });
+  module.def("select_instruction_set", select_instruction_set);
+  module.def("range_is_usable", [](int bins, double lo, double hi, bool float64) {
+    return float64 ? Range<double>(lo, hi, bins).usable() : Range<float>(lo, hi, bins).usable();
+  });
+
+  module.def("bin_starts", bin_starts_in);
+
+  // It keeps the GIL: no thread adds to a row in between, and none makes this one wait to resume.
+  module.def("move_rows", [](uintptr_t target, uintptr_t source, size_t bytes) {
+    memcpy(reinterpret_cast<void*>(target), reinterpret_cast<void*>(source), bytes);
+    memset(reinterpret_cast<void*>(source), 0, bytes);
+  });
+
+  bind_cuda(module);
+  py::class_<Target>(module, "Target")
+      .def(py::init<uintptr_t, int, double, double, uintptr_t, std::optional<Queue>>())
+      .def("point_at", &Target::point_at)
+      .def("add", add)
+      .def("quick_adder", quick_adder);
+}
+
+}  // namespace layerscope

@@ -1,0 +1,112 @@
+"""Compares a CUDA kernel with the CPU kernel on small, hard tensors, before it is trusted."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import _native, native, rows
+from ..binning import Binning
+from ..streams import Streams
+from .compiler import Unavailable
+from .driver import error_name
+
+# The first range is binned by one product, and the second needs the longer rule.
+_USUAL, _ODD = Binning(40, -10, 10), Binning(37, -3, 3.3)
+_ROW, _ROWS = 211, 120  # enough for four blocks
+_TOLERANCE = 1e-4
+
+_VIEWS: dict[str, Callable[[Tensor], Tensor]] = {
+    "flat": lambda x: x[1:],
+    "rows": lambda x: x[1:].view(_ROWS, _ROW)[:, 3:],
+    "careful": lambda x: x[1::2],
+    "channels": lambda x: x[1:].view(_ROWS, _ROW),
+}
+
+
+def mismatch(kernel: str, queue: _native.Queue, streams: Streams) -> str:
+    """What the kernel gets wrong, or "" if nothing. It waits for the current stream."""
+    family, dtype = kernel.split("_")
+    view = _VIEWS[family]
+    for hostile in (False, True):
+        binning = _ODD if hostile else _USUAL
+        values = _values(getattr(torch, dtype), binning, hostile)
+        results = []
+        for side, place in ((queue, streams), (None, Streams(values.device))):
+            x = view(place.from_host(values))
+            if family == "channels":
+                words = _total_channels(side, place, x, dim=int(hostile))
+            else:
+                words = _summarize(side, place, x, binning, scaled=hostile)
+            results.append(place.to_host(words).wait().numpy())
+        compare = _differing_totals if family == "channels" else _differing_fields
+        if fields := list(compare(*results)):
+            return ", ".join(fields)
+    return ""
+
+
+def _values(dtype: torch.dtype, binning: Binning, hostile: bool) -> Tensor:
+    """A huge value would hide a small error in the moments, so only the hostile tensor has any."""
+    values = np.random.default_rng(0).normal(0.5, 1, 1 + _ROWS * _ROW)
+    starts = np.array(_native.bin_starts(*binning, False), np.float32)
+    edges = np.concatenate([starts, np.nextafter(starts, np.float32(-np.inf)), binning.range])
+    tiny = torch.finfo(dtype).tiny
+    values[2000:6000:3] = np.resize([*edges, 0.0, -0.0, tiny / 4, -tiny / 4], 1334)
+    values[8000:10_000] *= 9  # beyond the range
+    values[12_000:14_000] *= tiny
+    values[16_000:18_000] = 0
+    if hostile:
+        values[20_000:22_000:50] = np.resize([np.nan, np.inf, -np.inf, 6e4, -3e12], 40)
+        values[[1, -1]] = np.nan, -np.inf
+        values *= 4  # the loss scale
+    return torch.from_numpy(values).to(dtype)
+
+
+def _summarize(
+    queue: _native.Queue | None, place: Streams, x: Tensor, binning: Binning, scaled: bool
+) -> Tensor:
+    row = place.zeros((_native.row_words(binning.bins),), torch.int64)
+    loss_scale = place.zeros((), torch.float32).fill_(4) if scaled else None
+    target = _native.Target(row.data_ptr(), *binning, 0, queue)
+    for _ in range(2):  # the second launch meets what the first left in the row and the scratch
+        _require_launch(native.add_to_row(target, x, loss_scale))
+    return row
+
+
+def _total_channels(queue: _native.Queue | None, place: Streams, x: Tensor, dim: int) -> Tensor:
+    totals = place.zeros((x.shape[dim], rows.CHANNEL_WORDS), torch.int64)
+    stamp = place.zeros((), torch.int32).fill_(3)
+    _require_launch(native.add_to_channels(queue, x, dim, totals, stamp))
+    return totals
+
+
+def _require_launch(refusal: native.Refusal) -> None:
+    if refusal is not None:
+        raise Unavailable(f"its launch failed with {error_name(refusal[1])}")
+
+
+def _differing_fields(got: np.ndarray, want: np.ndarray) -> Iterator[str]:
+    starts = sorted(rows.OFFSETS, key=rows.OFFSETS.__getitem__)
+    cuts = [rows.OFFSETS[name] for name in starts[1:]]
+    allowed = _TOLERANCE * want.view(np.float64)[rows.OFFSETS["deviation"]]
+    for name, ours, theirs in zip(starts, np.split(got, cuts), np.split(want, cuts), strict=True):
+        if name in ("mean", "deviation"):
+            agree = np.allclose(ours.view(np.float64), theirs.view(np.float64), 0, allowed)
+        else:
+            agree = np.array_equal(ours, theirs)
+        if not agree:
+            yield name
+
+
+def _differing_totals(got: np.ndarray, want: np.ndarray) -> Iterator[str]:
+    for name, offset in rows.CHANNEL_OFFSETS.items():
+        ours, theirs = got[:, offset], want[:, offset]
+        if name == "squares":
+            agree = np.allclose(ours.view(np.float64), theirs.view(np.float64), _TOLERANCE, 0)
+        else:
+            agree = np.array_equal(ours, theirs)
+        if not agree:
+            yield f"the channels' {name}"

@@ -1,0 +1,86 @@
+// Enough of CUDA C++, and of csrc/cuda/platform.cuh, to compile the kernels unchanged for the CPU.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstdlib>
+
+#include "scheduler.h"
+
+#define __device__
+#define __forceinline__ inline
+
+struct alignas(16) uint4 {
+  unsigned x, y, z, w;
+};
+
+struct Index {
+  unsigned x;
+};
+
+#define threadIdx (Index{emulator::thread_index()})
+#define blockIdx (Index{emulator::block_index()})
+#define gridDim (Index{emulator::grid_size()})
+
+using std::max;
+using std::min;
+
+inline void __syncthreads() { emulator::barrier(false); }
+inline int __syncthreads_or(int vote) { return emulator::barrier(vote); }
+
+template <class T>
+T atomicAdd(T* address, T amount) {
+  return __atomic_fetch_add(address, amount, __ATOMIC_RELAXED);
+}
+
+inline void atomicAdd(double* address, double amount) {
+  double old, sum;
+  __atomic_load(address, &old, __ATOMIC_RELAXED);
+  do sum = old + amount;
+  while (!__atomic_compare_exchange(address, &old, &sum, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED));
+}
+
+template <class T>
+T atomicExch(T* address, T value) {
+  return __atomic_exchange_n(address, value, __ATOMIC_RELAXED);
+}
+
+template <class T>
+T __ldg(const T* address) {
+  if (reinterpret_cast<uintptr_t>(address) % sizeof(T)) abort();  // as a GPU would
+  return *address;
+}
+
+inline size_t __cvta_generic_to_shared(const void* pointer) {
+  return static_cast<const char*>(pointer) - emulator::block_memory();
+}
+inline void* __cvta_shared_to_generic(size_t address) { return emulator::block_memory() + address; }
+
+inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
+
+// For the kernels' one use, in which c is 2^23 and the product is not negative.
+inline float __fmaf_rz(float a, float b, float c) {
+  const double product = double{a} * b;  // exact
+  if (c != 0x1p23f || !(product >= 0 && product < 0x1p23)) abort();
+  return c + static_cast<float>(static_cast<int>(product));
+}
+
+namespace layerscope::cuda {
+
+inline void* shared_memory() { return emulator::block_memory(); }
+inline float half_to_float(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
+
+template <class T>
+T opaque(T value) {
+  return value;
+}
+
+inline unsigned take_ticket(unsigned* ticket, unsigned last) {
+  const unsigned old = __atomic_fetch_add(ticket, 1, __ATOMIC_ACQ_REL);
+  if (old >= last) __atomic_store_n(ticket, 0, __ATOMIC_RELAXED);
+  return old;
+}
+
+}  // namespace layerscope::cuda

@@ -1,0 +1,347 @@
+"""From a hook to a launch, through the code that runs on a GPU: compile, cache, load, check."""
+
+import contextlib
+import gc
+import os
+import re
+import subprocess
+import sys
+import threading
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+import layerscope
+from benchmarks import sass
+from layerscope import cli
+from layerscope.kernels import _native, dispatch
+from layerscope.kernels.cuda import cache, compiler
+from layerscope.selftest import tensors, training
+from tests.cases import GROUPS, cases
+from tests.native import harness
+from tests.native.emulated_gpu import CPU, emulated_gpu
+from tests.reference import assert_summarizes
+
+
+@pytest.fixture
+def gpu():
+    with emulated_gpu() as device:
+        yield device
+
+
+@pytest.fixture
+def empty_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("LAYERSCOPE_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """The kernels that have been compiled, in order."""
+    names, real = [], compiler.compile_kernel
+    monkeypatch.setattr(compiler, "compile_kernel", lambda *job: names.append(job[0]) or real(*job))
+    return names
+
+
+def check(x):
+    assert_summarizes(layerscope.summarize(x), x)
+
+
+@pytest.mark.parametrize("group", GROUPS)
+def test_equals_the_reference(gpu, group):
+    for name, x, bins, bins_range in cases(group)[::3]:
+        before = gpu.controls.launches
+        assert_summarizes(layerscope.summarize(x, bins, bins_range), x, bins, bins_range, name)
+        assert gpu.controls.launches > before or not x.numel()
+
+
+@pytest.mark.parametrize(
+    "part", [tensors.kernels, tensors.dtypes, tensors.layouts, tensors.channels, training.eager]
+)
+def test_the_selftest_passes_on_it(gpu, part):
+    part(CPU)
+    assert gpu.controls.launches > 0
+
+
+@pytest.mark.parametrize(
+    ("make", "kernel"),
+    [
+        (lambda x: x.bfloat16()[1:], "flat_bfloat16"),
+        (lambda x: x[:7], "flat_float32"),
+        (lambda x: x.bfloat16().view(4, 50_272)[:, :50_257], "rows_bfloat16"),
+        (lambda x: x.half().view(2, 2, 50_272)[:, :, 3:].permute(2, 0, 1), "rows_float16"),
+        (lambda x: x[::2], "careful_float32"),
+        (lambda x: x.double(), "careful_float64"),
+    ],
+)
+def test_which_kernel_a_tensor_takes(gpu, make, kernel):
+    x = make(torch.randn(4 * 50_272))
+    check(x)
+    assert gpu.controls.last_name == kernel
+
+
+@pytest.mark.parametrize("kernel", _native.CUDA_KERNELS)
+def test_the_host_packs_the_parameter_that_the_machine_code_declares(kernel, tmp_path):
+    (tmp_path / "k.cubin").write_bytes(cache.code_for(kernel, "sm_90"))
+    dump = sass.run_tool("cuobjdump", "-elf", tmp_path / "k.cubin")
+    (size,) = re.findall(r"Ordinal\s*: 0x\w+\s+Offset\s*: 0x\w+\s+Size\s*: (0x\w+)", dump)
+    assert int(size, 16) == _native.CUDA_KERNELS[kernel]
+    assert int(size, 16) <= 256 or kernel.startswith(("careful", "channels_float64"))
+
+
+def test_the_grid_grows_with_the_tensor_to_two_blocks_on_each_processor(gpu):
+    """The emulated device has three multiprocessors with a T4's shared memory."""
+    for elements, blocks in [(100, 1), (20_000, 3), (500_000, 6)]:
+        check(torch.randn(elements))
+        assert gpu.controls.last_blocks == blocks
+
+
+def test_only_what_is_used_is_compiled_and_checked_and_only_once(gpu, empty_cache, compiled):
+    x = torch.randn(5000).bfloat16()
+    check(x)
+    assert gpu.controls.launches > 1
+    gpu.restart()
+    gpu.controls.launches = 0
+    check(x)
+    assert (compiled, gpu.controls.launches) == (["flat_bfloat16"], 1)
+
+    gpu.controls.driver_version += 10  # the code is kept, but the verdict is not
+    gpu.restart()
+    check(x)
+    assert compiled == ["flat_bfloat16"]
+    assert gpu.controls.launches > 2
+
+
+def test_an_upgrade_does_not_meet_older_code(gpu, empty_cache, compiled, monkeypatch):
+    check(torch.randn(99))
+    monkeypatch.setattr(compiler, "_source_digest", lambda: "another source")
+    gpu.restart()
+    check(torch.randn(99))
+    assert compiled == ["flat_float32"] * 2
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda b: b"", lambda b: b[: len(b) // 2], lambda b: b[:-1] + b"\xff"]
+)
+def test_a_damaged_cache_is_replaced(gpu, empty_cache, compiled, damage):
+    check(torch.randn(99))
+    whole = {file: file.read_bytes() for file in empty_cache.iterdir()}
+    assert len(whole) == 2
+    for file, content in whole.items():
+        file.write_bytes(damage(content))
+    gpu.restart()
+    check(torch.randn(99))
+    assert len(compiled) == 2
+    assert {file: file.read_bytes() for file in empty_cache.iterdir()} == whole
+
+
+def test_a_cache_that_cannot_be_written(gpu, monkeypatch, tmp_path):
+    """A file stands where the home should be, which stops even the superuser."""
+    (tmp_path / "home").touch()
+    monkeypatch.delenv("LAYERSCOPE_CACHE")
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    assert cache.folder().is_relative_to(tmp_path)
+    check(torch.randn(99))
+    assert gpu.controls.last_name == "flat_float32"
+
+
+RANK = """
+import sys, torch, layerscope
+from tests.native.emulated_gpu import emulated_gpu
+with emulated_gpu(sys.argv[1]) as gpu:
+    print(flush=True)
+    sys.stdin.read()
+    print(layerscope.summarize(torch.arange(999.0)).mean, gpu.controls.last_name)
+"""
+
+
+def test_eight_ranks_that_start_together(gpu, empty_cache, tmp_path):
+    command = [sys.executable, "-Werror:layerscope", "-c", RANK, harness.build_libcuda(tmp_path)]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    ranks = [subprocess.Popen(command, cwd=harness.CSRC.parent, **pipes) for _ in range(8)]
+    for rank in ranks:
+        rank.stdout.readline()
+    for rank in ranks:
+        rank.stdin.close()
+    for rank in ranks:
+        with rank:
+            assert rank.stdout.read() == "499.0 flat_float32\n"
+    assert sorted(file.suffix for file in empty_cache.iterdir()) == [".code", ".verdict"]
+
+
+def test_a_wrong_kernel_is_never_used_until_the_selftest_clears_it(gpu, empty_cache):
+    gpu.controls.spoils_rows = 1
+    for _ in range(2):  # the second time, the verdict comes from the cache
+        gpu.restart()
+        gpu.controls.launches = 0
+        with pytest.warns(RuntimeWarning, match="disagrees with the CPU kernel in nans"):
+            check(torch.randn(5000))
+        check(torch.randn(5000))  # it warns once
+    assert gpu.controls.launches == 0
+    assert "nans" in layerscope.info()["fallbacks"]["cpu flat_float32"]
+
+    gpu.controls.spoils_rows = 0
+    gpu.kernels.load("flat_float32", trust_cache=False)
+    gpu.restart()
+    check(torch.randn(5000))
+    assert gpu.controls.last_name == "flat_float32"
+
+
+def test_a_kernel_that_does_nothing_fails_its_check(gpu, empty_cache):
+    gpu.controls.skips_launches = 1
+    for kernel in ("flat_float16", "channels_float16"):
+        with pytest.raises(compiler.Unavailable, match="disagrees"):
+            gpu.kernels.load(kernel)
+
+
+@pytest.mark.parametrize("failing_from", [0, 2])
+def test_a_failed_launch_loses_no_tensor(gpu, empty_cache, failing_from):
+    layer, batches = nn.Identity(), torch.randn(4, 30, 50)
+    with (
+        pytest.warns(RuntimeWarning, match="fallback.*LAUNCH_OUT_OF_RESOURCES") as caught,
+        layerscope.watch(layer, channels=True) as monitor,
+    ):
+        for step, x in enumerate(batches):
+            gpu.controls.launch_error = 701 if step >= failing_from else 0
+            layer(x)
+            monitor.step()
+    assert len(caught) == 2  # for the row and for the channels
+    assert_summarizes(monitor.history()["", "activation"].total(), batches)
+    assert monitor.history().channels["", "activation"].count.tolist() == [120] * 50
+    # A failure may pass, so it is not remembered as a verdict.
+    assert len(list(empty_cache.glob("*.verdict"))) == (2 if failing_from else 0)
+
+
+def test_a_thread_without_a_context_can_launch(gpu):
+    x, found = torch.randn(5000), []
+    check(x)
+    thread = threading.Thread(target=lambda: found.append(layerscope.summarize(x)))
+    thread.start()
+    thread.join()
+    assert_summarizes(found[0], x)
+
+
+def test_the_usual_tensor_runs_no_python_between_its_hook_and_the_launch(gpu, monkeypatch):
+    with layerscope.watch(layer := nn.Identity()) as monitor:
+        layer(torch.ones(10))
+        monkeypatch.delattr(dispatch.RowWriter, "add")
+        before = gpu.controls.launches
+        layer(torch.ones(20))
+    assert gpu.controls.launches == before + 1
+    assert monitor.history()["", "activation"].count.tolist() == [30]
+
+
+@pytest.mark.parametrize("first_step", [0, 1], ids=["captured when off", "warmed up when off"])
+def test_a_graph_replays_and_nothing_loads_in_its_capture(gpu, first_step):
+    layer, x, batches = nn.Identity(), torch.zeros(3000), torch.randn(8, 3000)
+    with layerscope.watch(layer, every=2) as monitor:
+        monitor.load_state_dict({"step": first_step})
+        layer(x.copy_(batches[first_step]))
+        monitor.step()
+        loads = gpu.controls.loads
+        with gpu.capture():
+            layer(x)
+        assert gpu.controls.loads == loads
+        for batch in batches[first_step + 1 :]:
+            x.copy_(batch)
+            gpu.replay()
+            monitor.step()
+    history = monitor.history()
+    assert history.steps.tolist() == list(range(2 * first_step, 8, 2))
+    for entry, step in enumerate(history.steps):
+        assert_summarizes(history["", "activation"][entry], batches[step])
+
+
+def test_a_kernel_that_a_capture_meets_first_is_left_to_the_fallback(gpu, empty_cache, compiled):
+    layer, x = nn.Identity(), torch.randn(3000)
+    with layerscope.watch(layer) as monitor:
+        layer(x)
+        with gpu.capture(), pytest.warns(RuntimeWarning, match="warm-up step"):
+            layer(x.half())
+        assert compiled == ["flat_float32"]
+        layer(x.half())
+    assert compiled == ["flat_float32", "flat_float16"]
+    assert_summarizes(monitor.history()["", "activation"][0], [x, x.half(), x.half()])
+
+
+def test_a_scaler_adds_no_node_and_is_read_at_each_replay(gpu):
+    layer, scaler = nn.Linear(4, 4), torch.amp.GradScaler("cpu", init_scale=8.0)
+    gradient = torch.full((2, 4), 8.0)
+    with layerscope.watch(layer, kinds=["gradient"], scaler=scaler) as monitor:
+        scaler.scale(layer(torch.ones(2, 4)).sum()).backward()
+        monitor.step()
+        output, before = layer(torch.ones(2, 4)), gpu.controls.launches
+        with gpu.capture(), torch.profiler.profile() as profile:
+            output.backward(gradient)
+        assert gpu.controls.launches == before + 1
+        assert not {"aten::reciprocal_", "aten::copy_"} & {e.name for e in profile.events()}
+        scaler.update(2.0)
+        gpu.replay()
+        monitor.step()
+    assert monitor.history()["", "gradient"].mean.tolist() == [1, 4]
+
+
+@pytest.mark.parametrize(
+    ("capability", "chosen", "target"),
+    [(90, "", "sm_90"), (86, "", "sm_86"), (86, "75,80", "sm_80"), (90, "80", "compute_80")],
+)
+def test_the_code_suits_the_device_and_the_switch(gpu, monkeypatch, capability, chosen, target):
+    monkeypatch.setenv("LAYERSCOPE_CUDA_ARCHITECTURES", chosen)
+    gpu.controls.capability = capability
+    gpu.restart()
+    check(torch.randn(99))
+    assert gpu.kernels.target == target
+    assert not chosen or layerscope.info()["cuda_architectures"][-1] == "sm_80"
+
+
+def test_a_device_that_is_too_new_or_too_old():
+    assert compiler.target_for(150) == f"compute_{compiler.architectures()[-1]}"
+    with pytest.raises(compiler.Unavailable, match="the device is sm_61"):
+        compiler.target_for(61)
+
+
+def test_the_switch_that_leaves_cuda_out(monkeypatch):
+    assert "sm_90" in layerscope.info()["cuda_architectures"]
+    monkeypatch.setenv("LAYERSCOPE_CUDA", "0")
+    assert layerscope.info()["cuda_architectures"] == []
+    assert "LAYERSCOPE_CUDA=0" in layerscope.info()["fallbacks"]["cuda"]
+    monkeypatch.setenv("LAYERSCOPE_CUDA", "yes")
+    with pytest.raises(ValueError, match="expected auto, 0 or 1"):
+        layerscope.info()
+
+
+def test_without_nvrtc():
+    code = "import sys; sys.modules['cuda'] = None; import layerscope; print(layerscope.info())"
+    output = subprocess.check_output([sys.executable, "-c", code], text=True, env=os.environ)
+    assert "'cuda_architectures': []" in output
+    assert "NVRTC could not be loaded" in output
+
+
+def test_compile_for(capsys):
+    assert cli.main(["selftest", "--compile-for", "sm_75"]) == 0
+    assert capsys.readouterr().out.count(" ok ") == len(_native.CUDA_KERNELS)
+    for name, cause in [("sm_35", "choose from sm_75"), ("hopper", "such as sm_90")]:
+        assert cli.main(["selftest", "--compile-for", name]) == 2
+        assert cause in capsys.readouterr().err
+
+
+def test_a_handle_that_a_graph_captured_keeps_its_address(gpu):
+    """Else a later monitor's handle could get it, and the graph would write to the old rows."""
+    layer, handles = nn.ReLU(), []
+
+    def backend(graph, inputs):
+        handles.extend(weakref.ref(x) for x in inputs if x.dtype == torch.uint8)
+        return graph
+
+    for context in (contextlib.nullcontext(), gpu.capture()):
+        with layerscope.watch(layer):
+            compiled = torch.compile(nn.Sequential(layer), backend=backend, dynamic=False)
+            compiled(torch.ones(4))
+            with context:
+                compiled(torch.ones(4))
+        torch.compiler.reset()
+    gc.collect()
+    assert [handle() is not None for handle in handles] == [False, True]
