@@ -1,0 +1,69 @@
+"""Programs and files of every release so far keep working."""
+
+import json
+import pickle
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import layerscope
+from tests.reference import assert_same_history
+from tests.released import freeze
+
+RELEASE = Path(__file__).parent / "0.1.0"
+
+
+def stored(name):
+    return json.loads((RELEASE / f"{name}.json").read_text())
+
+
+def test_every_name_and_parameter_is_still_there():
+    now = freeze.signatures(freeze.NAMESPACES)
+    for name, before in stored("signatures").items():
+        positional = [p for p in before if p[1].startswith("POSITIONAL")]
+        assert now[name][: len(positional)] == positional, name
+        assert [p for p in before if p not in now[name]] == [], name
+        added = [p for p in now[name] if p not in before]
+        assert all(default is not None or kind.startswith("VAR") for _, kind, default in added), (
+            name
+        )
+
+
+def test_every_command_and_flag_is_still_there():
+    for command, flags in stored("flags").items():
+        assert set(flags) <= set(freeze.flags()[command])
+
+
+@pytest.mark.parametrize("mode", ["train", "eval"])
+def test_its_run_and_channel_files_open_whole(mode):
+    want = freeze.train(range(6))[0].history(mode)
+    got = layerscope.load(RELEASE / "run", mode=mode)
+    assert_same_history(got, want)
+    assert (list(got), got.module_types) == (list(want), want.module_types)
+    assert got.channels
+
+
+def test_its_run_resumes_from_its_state(tmp_path):
+    run = shutil.copytree(RELEASE / "run", tmp_path / "run")
+    freeze.train(range(4, 9), run, stored("state"))
+    got, want = layerscope.load(run), freeze.train(range(9))[0].history()
+    assert got == want
+    # Its channel files cannot say which steps they hold, so the two repeated steps stay in them.
+    np.testing.assert_array_equal(got.channels["1", "activation"].count, (9 + 2) * 5)
+
+
+def test_its_capture_opens_whole():
+    got, want = layerscope.load_capture(RELEASE / "capture"), freeze.captured()
+    assert list(got) == list(want)
+    assert got.compare(want) is None
+
+
+def test_results_that_it_pickled_open():
+    history, findings, hooks = pickle.loads((RELEASE / "results.pickle").read_bytes())
+    want = freeze.train(range(6))[0].history()
+    assert_same_history(history.coarsen(2), want.select("1").coarsen(2))
+    assert findings == layerscope.diagnose(want)
+    torch.testing.assert_close([h.stats for h in hooks], [h.stats for h in freeze.drop_in()])
