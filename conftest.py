@@ -1,7 +1,9 @@
 """Fixtures for the tests, the benchmarks and the examples in docstrings."""
 
+import logging
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -29,6 +31,26 @@ def _seeded_and_tidy() -> Iterator[None]:
     yield
     if pyplot := sys.modules.get("matplotlib.pyplot"):
         pyplot.close("all")
+
+
+@pytest.fixture(autouse=True)
+def _no_unexpected_warning() -> Iterator[None]:
+    """pyproject.toml makes our warnings errors, which layerscope logs so as not to raise.
+
+    A test that sets a filter of its own is checking just that.
+    """
+    unexpected = []
+
+    def note(record: logging.LogRecord) -> bool:
+        was_error = any(isinstance(argument, Warning) for argument in record.args or ())
+        if was_error and warnings.filters[0][1] is not None:  # only the project's has a message
+            unexpected.append(record.getMessage())
+        return True
+
+    logging.getLogger("layerscope").addFilter(note)
+    yield
+    logging.getLogger("layerscope").removeFilter(note)
+    assert unexpected == []
 
 
 @pytest.fixture

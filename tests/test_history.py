@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from layerscope.sites import Site, execution_order
+from layerscope.data.sites import Site, execution_order
 
 
 def test_sites_are_in_execution_order(history):

@@ -13,6 +13,7 @@ ROOT = Path(layerscope.__file__).parent
 LAYERS = [
     "data",
     "kernels",
+    "hooks",
     "storage",
     "recording",
     "inspection",
@@ -24,8 +25,8 @@ LAYERS = [
 ]
 NOT_IN = {
     "data": {"torch", "pyarrow", "matplotlib"},
-    "storage": {"torch", "kernels"},
-    "analysis": {"torch", "kernels", "recording", "inspection"},
+    "storage": {"torch", "kernels", "hooks"},
+    "analysis": {"torch", "kernels", "hooks", "recording", "inspection"},
 }
 FILES = [path for path in ROOT.rglob("*.py") if path != ROOT / "__init__.py"]
 
@@ -67,3 +68,18 @@ def test_private_parts_of_torch_are_named_in_one_file():
         return any(part[0] == "_" and part[-1] != "_" for parts in dotted for part in parts)
 
     assert [path.name for path in FILES if uses_them(path)] == ["torch_private.py"]
+
+
+def test_no_module_reads_the_underscore_names_of_another():
+    def foreign_names(path):
+        nodes = list(ast.walk(ast.parse(path.read_text("utf-8"))))
+        attributes = [n for n in nodes if isinstance(n, ast.Attribute)]
+        own = {n.attr for n in attributes if ast.unparse(n.value) == "self"}
+        own |= {n.name for n in nodes if isinstance(n, ast.FunctionDef)}
+        used = {n.attr for n in attributes} | {name.split(".")[-1] for name in imports_of(path)}
+        return {name for name in used - own if re.fullmatch(r"_[a-zA-Z]\w*", name)}
+
+    # The extension, namedtuple's documented names, and Keras's only way to list nested layers.
+    allowed = {"_native", "_asdict", "_fields", "_make", "_replace", "_flatten_layers"}
+    found = {p.name: foreign_names(p) - allowed for p in FILES if p.name != "torch_private.py"}
+    assert {file: names for file, names in found.items() if names} == {}

@@ -6,6 +6,7 @@
 
 #include "../edges.h"
 #include "target.h"
+#include "uninterrupted.h"
 
 namespace layerscope {
 namespace {
@@ -178,11 +179,12 @@ PYBIND11_MODULE(_native, module) {
 
   module.def("bin_starts", bin_starts_in);
 
-  // It keeps the GIL: no thread adds to a row in between, and none makes this one wait to resume.
-  module.def("move_rows", [](uintptr_t target, uintptr_t source, size_t bytes) {
-    memcpy(reinterpret_cast<void*>(target), reinterpret_cast<void*>(source), bytes);
-    memset(reinterpret_cast<void*>(source), 0, bytes);
-  });
+  module.def("call_all", call_all);
+  module.def("move_rows", move_rows);
+  py::class_<Contexts>(module, "Contexts")
+      .def(py::init<py::tuple, py::object>())
+      .def("__enter__", &Contexts::enter)
+      .def("__exit__", &Contexts::exit);
 
   bind_cuda(module);
   py::class_<Target>(module, "Target")

@@ -17,9 +17,10 @@ from tqdm import tqdm
 
 import layerscope
 
-from .history import MODES, History
+from .data.history import MODES, History
+from .data.sites import KINDS
+from .files import local_path
 from .notices import first_line
-from .sites import KINDS
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -45,7 +46,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="command")
 
     choice = argparse.ArgumentParser(add_help=False)
-    choice.add_argument("run", type=Path, help="the directory given to watch(path=...)")
+    choice.add_argument("run", type=_path, help="the directory given to watch(path=...)")
     choice.add_argument("--name", action="append", help="a site's name or a glob; may be repeated")
     choice.add_argument("--kind", action="append", choices=KINDS)
     choice.add_argument("--steps", type=_steps, metavar="START:STOP")
@@ -56,7 +57,9 @@ def _parser() -> argparse.ArgumentParser:
     def command(
         function: object, name: str, text: str, on_run: bool = True
     ) -> argparse.ArgumentParser:
-        made = commands.add_parser(name, help=text, description=text, parents=[choice] * on_run)
+        made = commands.add_parser(
+            name, help=text, description=text, parents=[choice] if on_run else []
+        )
         made.set_defaults(run_command=function)
         return made
 
@@ -64,19 +67,19 @@ def _parser() -> argparse.ArgumentParser:
     diagnose = command(_diagnose, "diagnose", "say what went wrong; exit with 1 on an error")
     diagnose.add_argument("--json", action="store_true")
     report = command(_report, "report", "write an HTML report")
-    report.add_argument("-o", "--output", type=Path, default=Path("report.html"))
+    report.add_argument("-o", "--output", type=_path, default=Path("report.html"))
     report.add_argument(
-        "--compare", type=Path, metavar="RUN", help="a second run to show beside it"
+        "--compare", type=_path, metavar="RUN", help="a second run to show beside it"
     )
     for one in (diagnose, report):
         one.add_argument("--threshold", action="append", default=[], metavar="NAME=VALUE")
     export = command(_export, "export", "write a table, or logs for a dashboard")
     export.add_argument(
-        "-o", "--output", type=Path, required=True, help="a file, or a directory for logs"
+        "-o", "--output", type=_path, required=True, help="a file, or a directory for logs"
     )
     export.add_argument("--format", choices=_FORMATS, help="by default the output's suffix")
     info = command(_info, "info", "print the kernels in use, or what a run holds", on_run=False)
-    info.add_argument("run", type=Path, nargs="?")
+    info.add_argument("run", type=_path, nargs="?")
     _add_bench_arguments(command(_bench, "bench", "measure what watching costs here", on_run=False))
     selftest = command(
         _selftest, "selftest", "check this installation on this machine's devices", on_run=False
@@ -107,10 +110,17 @@ def _add_bench_arguments(bench: argparse.ArgumentParser) -> None:
     bench.add_argument("--compiled", action="store_true", help="also under torch.compile")
     bench.add_argument("--peers", action="store_true", help="also plain torch and other tools")
     bench.add_argument("--seconds", type=float, default=10, help="to measure each workload for")
-    bench.add_argument("--json", type=Path, metavar="FILE", help="also write the results there")
+    bench.add_argument("--json", type=_path, metavar="FILE", help="also write the results there")
 
 
 _FORMATS = ("csv", "jsonl", "parquet", "tensorboard", "wandb")
+
+
+def _path(text: str) -> Path:
+    try:
+        return local_path(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _steps(text: str) -> slice:
@@ -158,7 +168,7 @@ def _thresholds(options: argparse.Namespace) -> layerscope.Thresholds:
 
 
 def _summary(options: argparse.Namespace) -> None:
-    print(_load(options, options.run)._described(None))
+    print(_load(options, options.run).described(None))
 
 
 def _diagnose(options: argparse.Namespace) -> int:

@@ -1,11 +1,22 @@
-"""Writes a file so that a reader, or a crash, never meets half of it."""
+"""Paths as people type them, and files of which no reader or crash ever meets half."""
 
 from __future__ import annotations
 
 import os
+import re
 import secrets
 from collections.abc import Callable
 from pathlib import Path
+
+
+def local_path(path: str | os.PathLike[str]) -> Path:
+    """With `~` expanded. An address such as s3://bucket raises, also once Path has cut its //."""
+    if scheme := re.match(r"([A-Za-z][\w+.-]+):/", os.fspath(path)):
+        raise ValueError(
+            f"{os.fspath(path)!r} is an address in {scheme[1]}, but layerscope works with local "
+            "paths only; give a local or mounted directory, and copy it there yourself"
+        )
+    return Path(os.path.expanduser(path))
 
 
 def write_atomically(path: Path, write: Callable[[Path], object], durable: bool = True) -> None:

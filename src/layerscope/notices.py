@@ -1,10 +1,19 @@
 """Warnings. Watching never raises into the training, so this is how it reports trouble."""
 
+import logging
 import warnings
 
 
 def warn(message: str) -> None:
     warnings.warn(f"layerscope: {message}", RuntimeWarning, stacklevel=2)
+
+
+def notify(message: str) -> None:
+    """A warning from inside the training. Where warnings are errors, it is logged instead."""
+    try:
+        warn(message)
+    except RuntimeWarning as warning:
+        logging.getLogger("layerscope").warning("%s", warning)
 
 
 def first_line(error: BaseException) -> str:
@@ -13,3 +22,11 @@ def first_line(error: BaseException) -> str:
 
 def report_damage(file: object, error: BaseException) -> None:
     warn(f"leaving out {file}, which is damaged: {first_line(error)}")
+
+
+def report_repeated_totals(step: int) -> None:
+    logging.getLogger("layerscope").warning(
+        "layerscope: no channel totals were kept for step %d, so they still hold the steps that "
+        "are now repeated. monitor.state_dict() keeps them",
+        step,
+    )

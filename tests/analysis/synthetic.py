@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 import layerscope
-from layerscope.history import empty_history
-from layerscope.sites import Site
-from layerscope.summary import MOMENTS, Summary
+from layerscope.data.history import empty_history
+from layerscope.data.sites import Site
+from layerscope.data.summary import MOMENTS, Summary
 
 
 def large_history(sites, steps):
@@ -23,18 +23,18 @@ def large_history(sites, steps):
         else np.lib.stride_tricks.sliding_window_view(
             values[rng.integers(256, size=steps + sites - 1)], sites, axis=0
         ).transpose(0, 2, 1)
-        for name, values in pool._fields.items()
+        for name, values in pool.fields.items()
     }
     for name in MOMENTS:
         fields[name] *= rng.uniform(0.9, 1.1, picks.shape)
     names = [f"blocks.{index}.mlp" for index in range(sites // 2)]
     return dataclasses.replace(
         empty_history(40, pool.bins_range, "train"),
-        _sites=(
+        sites=(
             *(Site(n, "activation") for n in names),
             *(Site(n, "gradient") for n in names[::-1]),
         ),
-        _table=Summary(fields, pool.bins_range),
+        table=Summary(fields, pool.bins_range),
         steps=np.arange(steps),
         last_steps=np.arange(steps),
         skipped=np.zeros(steps, bool),
@@ -42,5 +42,5 @@ def large_history(sites, steps):
 
 
 def with_step_axis(summaries):
-    fields = {name: np.stack([s._fields[name] for s in summaries]) for name in summaries[0]._fields}
+    fields = {name: np.stack([s.fields[name] for s in summaries]) for name in summaries[0].fields}
     return Summary(fields, summaries[0].bins_range)

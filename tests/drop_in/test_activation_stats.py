@@ -60,8 +60,8 @@ def test_counts_do_not_stop(dtype, count):
 
 
 def test_reading_is_one_copy_for_all_hooks(monkeypatch):
-    copies, take = [], _Lane.take
-    monkeypatch.setattr(_Lane, "take", lambda lane: (copies.append(1), take(lane))[1])
+    copies, read = [], _Lane.read
+    monkeypatch.setattr(_Lane, "read", lambda lane: (copies.append(1), read(lane))[1])
     model = nn.Sequential(nn.Identity(), nn.ReLU())
     with ActivationStats(model) as stats:
         assert stats[0].stats is None
@@ -77,12 +77,12 @@ def test_reading_is_one_copy_for_all_hooks(monkeypatch):
 
 @pytest.mark.gpu
 def test_recording_never_waits():
-    from tests.gpu.test_streams import no_syncs
+    from tests.gpu.test_streams import assert_never_waits
 
     x = torch.randn(10_000, device="cuda")
-    with no_syncs():
-        both = stats_of(x, x), stats_of(x, x, bins_range=(0, 0))
-    assert [len(stats[0].stats[0]) for stats in both] == [2, 2]
+    made = []
+    assert_never_waits(lambda: made.extend([stats_of(x, x), stats_of(x, x, bins_range=(0, 0))]))
+    assert [len(stats[0].stats[0]) for stats in made] == [2] * 4
 
 
 def test_a_users_function_owns_stats():

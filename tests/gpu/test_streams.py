@@ -9,7 +9,7 @@ from torch import nn
 
 import layerscope
 from layerscope.kernels import dispatch
-from layerscope.recording import scribe
+from layerscope.recording import buffered
 from layerscope.selftest import training
 from tests.reference import assert_same_history, assert_summarizes
 
@@ -59,10 +59,10 @@ def test_a_watched_loop_never_waits(monkeypatch, tmp_path, native, steps):
 
 
 def test_the_timer_fetches_steps_while_a_graph_is_captured(monkeypatch):
-    monkeypatch.setattr(scribe, "PERIOD", 0.2)
+    monkeypatch.setattr(buffered, "PERIOD", 0.2)
     layer, x, arrived = nn.Identity(), torch.randn(9000, device=GPU), []
     with layerscope.watch(layer) as monitor:
-        monitor.subscribe(arrived.append)
+        monitor.subbuffered(arrived.append)
         layer(x)
         monitor.step()
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):

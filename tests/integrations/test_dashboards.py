@@ -1,7 +1,5 @@
 """What the real TensorBoard and W&B store. W&B runs offline, with its error reporting off."""
 
-import threading
-
 import pytest
 import torch
 import wandb
@@ -84,14 +82,24 @@ def test_wandb_from_a_run_directory(run_directory, tmp_path):
     assert b"layerscope/gradient/2/std" in stored.read_bytes()
 
 
-def test_a_slow_dashboard_does_not_hold_up_the_steps(monkeypatch):
-    monkeypatch.setattr("layerscope.recording.scribe.PERIOD", 0.01)
-    entered, released, steps = threading.Event(), threading.Event(), []
-    with layerscope.watch(model := torch.nn.Identity()) as monitor:
-        monitor.subscribe(lambda part: (entered.set(), released.wait(), steps.extend(part.steps)))
-        for step in range(600):
-            model(STEPS[0])
-            monitor.step()
-            assert step or entered.wait(60)
-        released.set()
-    assert steps == list(range(600))
+def test_wandb_beside_a_logger_that_defines_every_metric(tmp_path, monkeypatch):
+    model = torch.nn.ModuleDict({f"{n}*": torch.nn.Tanh() for n in range(900)})
+    with wandb.init(dir=tmp_path) as run:
+        run.define_metric("*", step_metric="train/global_step", step_sync=True)
+        axes, define = {}, type(run).define_metric
+
+        def note(run, name, step_metric=None):
+            axes[name] = step_metric
+            return define(run, name, step_metric=step_metric)
+
+        monkeypatch.setattr(type(run), "define_metric", note)
+        with layerscope.watch(model) as monitor:
+            sum(
+                layer(torch.randn(4, requires_grad=True)).sum() for layer in model.values()
+            ).backward()
+        with pytest.warns(RuntimeWarning, match="std, non_finite, mean for 1,800 of 1,800 sites"):
+            for_wandb.log(monitor.history(), run)
+        logged = {key for key in run.summary.keys() if key.startswith("layerscope/")}  # noqa: SIM118
+    assert len(logged) == 1 + 3 * 1800
+    assert {axes[key] for key in logged - {"layerscope/step"}} == {"layerscope/step"}
+    assert not any("*" in key for key in logged)

@@ -46,7 +46,7 @@ def test_names_stay_text(tmp_path):
 
 def test_thinning_never_hides_a_spike(tmp_path):
     history = large_history(200, 5000)
-    history._table._fields["deviation"][3777, 0] = 50
+    history.table.fields["deviation"][3777, 0] = 50
     with opened(layerscope.report(history, tmp_path / "r.html")) as page:
         assert "spiked at step 3777" in page.inner_text(".finding")
         assert len(curve(page, 0)) <= 1001

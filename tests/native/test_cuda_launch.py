@@ -259,7 +259,7 @@ def test_a_kernel_that_a_capture_meets_first_is_left_to_the_fallback(gpu, empty_
     layer, x = nn.Identity(), torch.randn(3000)
     with layerscope.watch(layer) as monitor:
         layer(x)
-        with gpu.capture(), pytest.warns(RuntimeWarning, match="warm-up step"):
+        with gpu.capture(), pytest.warns(RuntimeWarning, match="Warm up with"):
             layer(x.half())
         assert compiled == ["flat_float32"]
         layer(x.half())

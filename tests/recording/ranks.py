@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import layerscope
-from layerscope.sites import KINDS
+from layerscope.data.sites import KINDS
 from tests.recording.plain_hooks import exact_inputs, make_exact
 from tests.reference import assert_same_history, assert_summarizes
 
@@ -37,8 +37,9 @@ def train(model, replicas=1, replica=0, call=None, **options):
         x = exact_inputs(9, 5).tensor_split(replicas)[replica]
         (call or model)(x).square().sum().backward()
         for parameter in model.parameters():
-            parameter.grad.mul_(replicas if step == 0 else 0)
-        optimizer.param_groups[0]["lr"] = 0 if step == 0 else 1
+            parameter.grad.mul_(replicas)
+        # The first step must leave whole numbers, for the second to be exact.
+        optimizer.param_groups[0]["lr"] = 0 if step == 0 else 2**-4
         optimizer.step()
         optimizer.zero_grad()
         monitor.step()
@@ -78,6 +79,20 @@ def different_layers():
     )
 
 
+def different_windows():
+    """One rank's old steps have merged further than the other's."""
+    model = nn.parallel.DistributedDataParallel(nn.Linear(8, 8, bias=False))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    budget = 30_000 * (1 + 3 * RANK)
+    monitor = layerscope.watch(model, kinds="weight", history_bytes=budget, buffer_bytes=5000)
+    for _ in range(300):
+        model(torch.randn(2, 8)).sum().backward()
+        optimizer.step()
+        monitor.step()
+    assert len(monitor.history().steps) < 150
+    assert monitor.gather()["weight", "weight"].count.sum() == 300 * 64
+
+
 def placements(mesh):
     torch.manual_seed(2)
     x, monitor = exact_inputs(5, 3), layerscope.watch(nn.ReLU())
@@ -111,6 +126,7 @@ def no_added_collectives(mesh):
 
 
 WANT = train(build()).history()
+assert all(one.absmax[1] > 0 for one in WANT.select(kind="update").values())
 if WORLD == 2:
     mesh = init_device_mesh("cpu", (2,))
     check("ddp", nn.parallel.DistributedDataParallel(build()), 2, RANK)
@@ -120,6 +136,7 @@ if WORLD == 2:
     split = tensor_parallel(mesh, use_local_output=False)
     check("compiled", split, 1, 0, torch.compile(split, backend="aot_eager", fullgraph=True))
     different_layers()
+    different_windows()
     placements(mesh)
     no_added_collectives(mesh)
 else:

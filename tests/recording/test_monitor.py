@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import layerscope
-from layerscope.recording.probe import Probe
+from layerscope.recording.site import SiteWriter
 from tests.reference import assert_summarizes
 
 
@@ -87,9 +87,9 @@ def test_wrong_arguments_raise_at_once_and_leave_no_hook(arguments, error, messa
 def test_skipped_steps_read_no_tensor(monkeypatch):
     model, steps = blocks(), []
     monitor = layerscope.watch(model, every=3)
-    record = Probe.record
+    record = SiteWriter.record
     monkeypatch.setattr(
-        Probe, "record", lambda *a: steps.append(monitor.state_dict()["step"]) or record(*a)
+        SiteWriter, "record", lambda *a: steps.append(monitor.state_dict()["step"]) or record(*a)
     )
     train(model, monitor, 8)
     assert sorted(set(steps)) == monitor.history().steps.tolist() == [0, 3, 6]
@@ -154,7 +154,7 @@ def test_past_its_budget_old_steps_merge_and_totals_survive(device):
         monitor.step()
     history = monitor.history()
     summary = history["", "activation"]
-    assert 100_000 < history._nbytes <= 200_000
+    assert 100_000 < history.nbytes <= 200_000
     assert_summarizes(summary.total(), data)
     assert history.steps[-50:].tolist() == list(range(2950, 3000))
     for entry in (0, 20, -1):

@@ -74,8 +74,8 @@ def test_micro_batches_merge_into_the_step():
     def run(pieces):
         model = mlp()
         monitor = layerscope.watch(model, "1")
-        for x in torch.randn(1, 6).expand(12, 6).chunk(pieces):
-            model(x).sum().backward()
+        for x in torch.randn(12, 6).chunk(pieces):
+            model(x).square().sum().backward()
         return monitor.history()
 
     assert_same_history(run(4), run(1))

@@ -15,7 +15,6 @@ import torch
 from torch import nn
 
 import layerscope
-from layerscope.recording import scribe
 from layerscope.storage import parquet
 from tests.reference import assert_same_history, assert_summarizes
 
@@ -171,26 +170,29 @@ def test_an_existing_run_is_never_overwritten(tmp_path):
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
 
 
-def test_a_vanished_disk_warns_and_catches_up(tmp_path):
+def test_a_disk_that_fails_warns_and_catches_up(tmp_path):
     model, monitor = model_and_monitor(tmp_path / "run")
     with monitor:
         run(model, monitor, range(2))
         shutil.rmtree(tmp_path / "run")
+        (tmp_path / "run").touch()
         with pytest.warns(RuntimeWarning, match="cannot write"):
             monitor.flush()
         run(model, monitor, range(2, 5))
-        (tmp_path / "run").mkdir()
+        (tmp_path / "run").unlink()
     assert layerscope.load(tmp_path / "run") == monitor.history()
 
 
 def test_a_hung_disk_does_not_stop_the_training(tmp_path, monkeypatch):
     released, write = threading.Event(), parquet.write
-    monkeypatch.setattr(scribe, "_PATIENCE", 0.05)
+    monkeypatch.setattr("layerscope.recording.pipeline._LEAST_BACKLOG_BYTES", 0)
+    monkeypatch.setattr("layerscope.recording.buffered._WRITE_FROM_BYTES", 0)
     monkeypatch.setattr(parquet, "write", lambda *a: (released.wait(), write(*a)))
     model, monitor = model_and_monitor(tmp_path, history_bytes=50_000, buffer_bytes=5_000)
     with monitor:
-        with pytest.warns(RuntimeWarning, match="does not answer"):
+        with pytest.warns(RuntimeWarning, match="does not keep up"):
             run(model, monitor, range(400))
+            monitor.history()
         released.set()
     assert_summarizes(
         layerscope.load(tmp_path)["x", "activation"].total(), [data(s) for s in range(400)]
@@ -199,8 +201,8 @@ def test_a_hung_disk_does_not_stop_the_training(tmp_path, monkeypatch):
 
 JOB = """
 import resource, signal, sys, time, torch, layerscope
-from layerscope.recording import scribe
-scribe.PERIOD = 0.02
+from layerscope.recording import buffered
+buffered.PERIOD = float(sys.argv[2])
 model = torch.nn.Identity()
 monitor = layerscope.watch(model, path=sys.argv[1])
 def train(steps):
@@ -210,8 +212,8 @@ def train(steps):
 """
 
 
-def job(path, code, **options):
-    return subprocess.Popen([sys.executable, "-c", JOB + code, path], text=True, **options)
+def job(path, code, period="0.02", **options):
+    return subprocess.Popen([sys.executable, "-c", JOB + code, path, period], text=True, **options)
 
 
 def wait_for_step(path, step):
@@ -238,7 +240,7 @@ def test_reading_a_live_run_and_killing_it(tmp_path, code, step):
 
 
 def test_a_job_that_never_closes_still_writes_at_exit(tmp_path):
-    assert job(tmp_path, "scribe.PERIOD = 600; train(300)").wait() == 0
+    assert job(tmp_path, "train(300)", period="600").wait() == 0
     assert len(layerscope.load(tmp_path).steps) == 300
 
 
@@ -254,7 +256,7 @@ def test_a_full_disk(tmp_path):
 
 
 def test_steps_reach_the_disk_where_the_timer_may_not_use_the_device(tmp_path, monkeypatch):
-    monkeypatch.setattr("layerscope.recording.scribe.PERIOD", 0.05)
+    monkeypatch.setattr("layerscope.recording.buffered.PERIOD", 0.05)
     monkeypatch.setattr("layerscope.kernels.streams.Streams.prepare_thread", lambda self: False)
     with layerscope.watch(model := nn.Identity(), path=tmp_path) as monitor:
         for _ in range(200):  # fewer than fill a buffer

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..history import History
-from ..sites import suggestion
-from ..summary import Summary
+from ..data.history import History
+from ..data.sites import suggestion
+from ..data.summary import Summary
 
 
 def require_history(history: History) -> None:

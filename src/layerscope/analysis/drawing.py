@@ -17,9 +17,9 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from ..history import History
-from ..sites import shown
-from ..summary import LOWEST_MAGNITUDE, MAGNITUDE_SLOTS, Array, Summary, share, unclamped_hist
+from ..data.history import History
+from ..data.sites import shown
+from ..data.summary import LOWEST_MAGNITUDE, MAGNITUDE_SLOTS, Array, Summary, share, unclamped_hist
 
 Size = tuple[float, float]
 

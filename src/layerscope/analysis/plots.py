@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import PercentFormatter
 
-from ..history import History, whole_number
-from ..summary import Array, share
+from ..data.history import History, whole_number
+from ..data.summary import Array, share
 from . import drawing
 from .choice import at_most, choose, needs_magnitudes
 from .drawing import Size
@@ -30,7 +30,7 @@ def plot_stats(
     ['mean', 'standard deviation']
     """
     chosen = choose(history, kind, name)
-    table = chosen._table
+    table = chosen.table
     figure, (left, right) = drawing.grid(2, figsize or (11.5, 4))
     for axes, values, title in (
         (left, table.mean, "mean"),
@@ -76,8 +76,7 @@ def plot_hist(
         raise ValueError(f"scale must be one of {', '.join(_SCALES)}, got {scale!r}")
     chosen = at_most(choose(history, kind, name), 400)
     sites = [
-        chosen._sites[i]
-        for i in drawing.spread(len(chosen), whole_number("max_panels", max_panels))
+        chosen.sites[i] for i in drawing.spread(len(chosen), whole_number("max_panels", max_panels))
     ]
     logarithmic = {
         site: needs_magnitudes(chosen[site]) if scale == "auto" else scale == "magnitude"
@@ -142,7 +141,7 @@ def plot_overview(
     figure, (axes,) = drawing.grid(1, figsize or (11, height))
     x, y = drawing.step_edges(chosen), np.arange(len(chosen) + 1) - 0.5
 
-    marks = {"NaN or Inf": (chosen._table.nans + chosen._table.infs > 0, drawing.ALARM)}
+    marks = {"NaN or Inf": (chosen.table.nans + chosen.table.infs > 0, drawing.ALARM)}
     norm = {"mean": CenteredNorm(), "zeros": Normalize(0, 1)}.get(statistic, Normalize())
     if statistic not in ("mean", "zeros") and drawing.spans_decades(values, 1):
         norm = LogNorm()
@@ -173,7 +172,7 @@ def plot_overview(
 
 
 def _statistic(history: History, name: str) -> Array:
-    table = history._table
+    table = history.table
     return share(table.zeros, table.count) if name == "zeros" else np.asarray(getattr(table, name))
 
 
@@ -187,11 +186,11 @@ def _names(history: History) -> list[str]:
 
 
 def _kind(history: History) -> str:
-    return history._sites[0].kind.replace("_", " ")
+    return history.sites[0].kind.replace("_", " ")
 
 
 def _mark_non_finite(axes: Axes, chosen: History, legend: bool = True) -> None:
-    steps = chosen.steps[(chosen._table.nans + chosen._table.infs).any(axis=1)]
+    steps = chosen.steps[(chosen.table.nans + chosen.table.infs).any(axis=1)]
     if len(steps):
         top, place = np.full(len(steps), 0.97), axes.get_xaxis_transform()
         marks = axes.scatter(steps, top, s=18, c=drawing.ALARM, marker="x", transform=place)

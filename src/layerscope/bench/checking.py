@@ -7,7 +7,7 @@ from collections import defaultdict
 
 import torch
 
-from ..sites import Site, shown
+from ..data.sites import Site, shown
 from .variants import Stds, Task, Variant, hooked
 
 # Wide enough for bfloat16 results and for compiled arithmetic; another tensor's std is further off.

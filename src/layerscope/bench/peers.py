@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..sites import Site
+from ..data.sites import Site
 from .variants import Stds, Task, Variant, hooked
 
 _DIRECTIONS = {"activation": True, "gradient": False}

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ..summary import Array
+from ..data.summary import Array
 
 Job = Callable[[], object]
 Progress = Callable[[float], object]

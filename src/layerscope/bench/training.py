@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..history import whole_number
+from ..data.history import whole_number
+from ..hooks.selection import Selector, select
 from ..notices import first_line
-from ..recording.selection import Selector, select
 from . import footprint, variants
 from .checking import Reference, Weights
 from .models import Step, Workload

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..recording.selection import Selector, named_modules, select
+from ..data.sites import Site
+from ..hooks.selection import Selector, named_modules, select
+from ..recording.monitor import device_bytes
 from ..recording.watch import watch
-from ..sites import Site
 from .models import Workload
 from .timing import Job
 
@@ -77,7 +78,7 @@ def watched(task: Task, compiled: bool = False, **options: Any) -> Variant:
     def stds() -> Stds:
         return {Site(*site): float(summary.std[0]) for site, summary in monitor.history().items()}
 
-    return Variant(step, stds, monitor._recorder.device_bytes, monitor.close)
+    return Variant(step, stds, lambda: device_bytes(monitor), monitor.close)
 
 
 def hooked(task: Task, read: Callable[[Site, int, Tensor], object]) -> Job:

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..data.sites import shown, suggestion
+from ..files import local_path
 from ..notices import first_line, report_damage, warn
-from ..sites import shown, suggestion
 from . import call_files
 from .differences import Difference, first_difference
 from .listening import state_preserved
@@ -144,17 +145,26 @@ class Capture(Mapping[str, list[Call]]):
     def __repr__(self) -> str:
         return f"<Capture of {len(self._order)} calls of {len(self)} modules>"
 
-    def _call(self, name: str, index: int) -> Call:
-        if (name, index) not in self._order:
-            self._order[name, index] = Call(name, index)
-            self._calls.setdefault(name, []).append(self._order[name, index])
-            self._calls[name].sort(key=lambda call: call.index)
-        return self._order[name, index]
 
-    def _add_file(self, path: Path) -> None:
-        header = call_files.read_header(path)
-        fields = {f: functools.partial(call_files.read_field, path, f) for f in header["fields"]}
-        self._call(header["name"], header["index"])._fields |= fields
+def add_fields(
+    capture: Capture, name: str, index: int, readers: Mapping[str, Callable[[], Any]]
+) -> None:
+    """For those who fill a capture. The call is made if it is new."""
+    if (name, index) not in capture._order:
+        capture._order[name, index] = Call(name, index)
+        capture._calls.setdefault(name, []).append(capture._order[name, index])
+        capture._calls[name].sort(key=lambda call: call.index)
+    capture._order[name, index]._fields.update(readers)
+
+
+def add_file(capture: Capture, path: Path) -> None:
+    header = call_files.read_header(path)
+    readers = {f: functools.partial(call_files.read_field, path, f) for f in header["fields"]}
+    add_fields(capture, header["name"], header["index"], readers)
+
+
+def has_field(capture: Capture, name: str, index: int, field: str) -> bool:
+    return field in capture._order[name, index]._fields
 
 
 def load_capture(path: str | os.PathLike[str]) -> Any:
@@ -168,14 +178,14 @@ def load_capture(path: str | os.PathLike[str]) -> Any:
     >>> load_capture(folder)[""][0].output
     tensor([0., 2.])
     """
-    path, calls = Path(path).absolute(), Capture()
+    path, calls = local_path(path).absolute(), Capture()
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist; expected the path given to capture()")
     if path.is_file():
         try:
             if call_files.is_safestructures(call_files.read_metadata(path)):
                 return call_files.read_safestructures(path)
-            calls._add_file(path)
+            add_file(calls, path)
         except call_files.DAMAGE as error:
             raise ValueError(
                 f"{path} is not a whole file of layerscope or safestructures: {first_line(error)}"
@@ -185,7 +195,7 @@ def load_capture(path: str | os.PathLike[str]) -> Any:
         raise FileNotFoundError(f"{path} holds no captured calls")
     for file in files:
         try:
-            calls._add_file(file)
+            add_file(calls, file)
         except call_files.DAMAGE as error:
             report_damage(file, error)
     return calls

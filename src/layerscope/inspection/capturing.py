@@ -8,20 +8,22 @@ import os
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from ..history import whole_number
+from ..data.history import whole_number
+from ..data.sites import shown
+from ..files import local_path
+from ..hooks.attaching import add_hook
+from ..hooks.selection import Selector, named_modules, select
 from ..kernels.torch_private import backward_pass_id, in_custom_function, make_compiler_notice_hooks
-from ..notices import first_line, warn
-from ..recording.selection import Selector, named_modules, select
-from ..sites import shown
+from ..memory import memory_limit
+from ..notices import first_line, notify
 from . import call_files
-from .calls import Capture
+from .calls import Capture, add_fields, add_file, has_field
 from .listening import Listener, OutputGradients
 from .values import Packer, unpack
 
@@ -51,9 +53,9 @@ class Keeper:
         self._inputs, self._outputs = inputs, outputs
         self._max_calls = None if max_calls is None else whole_number("max_calls", max_calls)
         if max_bytes is None and path is None:
-            max_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 3
+            max_bytes = memory_limit() // 3
         self._max_bytes = None if max_bytes is None else whole_number("max_bytes", max_bytes)
-        self._folder = None if path is None else Path(path).absolute()
+        self._folder = None if path is None else local_path(path).absolute()
         if self._folder:
             self._folder.mkdir(parents=True, exist_ok=True)
             if call_files.call_files(self._folder):
@@ -72,7 +74,7 @@ class Keeper:
                 self._pack(name, call, args=args, kwargs=kwargs)
         elif not self._warned_of_calls:
             self._warned_of_calls = True
-            warn(f"{shown(name)} ran past max_calls={self._max_calls}; later calls are not kept")
+            notify(f"{shown(name)} ran past max_calls={self._max_calls}; later calls are not kept")
         self._open[name, threading.get_ident()].append(call)
 
     def end(self, name: str, output: Any) -> int | None:
@@ -85,7 +87,7 @@ class Keeper:
         return call.index if self._file(name, call) else None
 
     def add_gradient(self, name: str, index: int, gradient: Any) -> None:
-        if "grad_output" not in self.calls._call(name, index)._fields:
+        if not has_field(self.calls, name, index, "grad_output"):
             call = _OpenCall(index, Packer(self._copy), {})
             self._pack(name, call, grad_output=gradient)
             self._file(name, call)
@@ -103,9 +105,9 @@ class Keeper:
             if not self._stopped:
                 call.fields.update({field: call.packer.pack(v) for field, v in values.items()})
         except _Full:
-            advice = "choose fewer modules, raise max_bytes" + ", or give a path" * (
-                not self._folder
-            )
+            advice = "choose fewer modules or raise max_bytes"
+            if not self._folder:
+                advice = "choose fewer modules, raise max_bytes, or give a path"
             self._stop(name, f"it would pass max_bytes={self._max_bytes:,}; {advice}")
         call.packer.forget_originals()  # the module may change them in place
 
@@ -128,13 +130,14 @@ class Keeper:
             values = {
                 f: unpack(packed, tensors.__getitem__, classes) for f, packed in call.fields.items()
             }
-            self.calls._call(name, call.index)._fields |= {
-                f: functools.partial(values.get, f) for f in values
-            }
+            add_fields(
+                self.calls, name, call.index, {f: functools.partial(values.get, f) for f in values}
+            )
             return True
         try:
-            self.calls._add_file(
-                call_files.write(self._folder, self._files, name, call.index, call.fields, tensors)
+            add_file(
+                self.calls,
+                call_files.write(self._folder, self._files, name, call.index, call.fields, tensors),
             )
         except (OSError, SafetensorError, KeyError, RuntimeError) as error:
             self._stop(name, f"cannot write to {self._folder}: {first_line(error)}")
@@ -143,7 +146,7 @@ class Keeper:
 
     def _stop(self, name: str, reason: str) -> None:
         self._stopped = True
-        warn(f"the capture stops at {shown(name)}, and keeps what it has: {reason}")
+        notify(f"the capture stops at {shown(name)}, and keeps what it has: {reason}")
 
 
 @contextlib.contextmanager
@@ -165,8 +168,8 @@ def capture(
         path: A directory. Each call then goes to a file as it returns, and memory stays flat.
         gradients: Also keeps `grad_output`, from a backward pass within the block.
         max_calls: For each module.
-        max_bytes: In all; without a path, by default a third of the machine's memory. Past a
-            limit there is a warning, and the model runs on.
+        max_bytes: In all; without a path, by default a third of the memory that this process
+            may use. Past a limit there is a warning, and the model runs on.
 
     >>> import torch
     >>> model = nn.Sequential(nn.Identity(), nn.ReLU(inplace=True))
@@ -192,22 +195,13 @@ def capture(
         else:
             index = repeatable[name].pop() if repeatable[name] else None
         if gradients and index is not None:
-            OutputGradients(
-                output, (args, kwargs), functools.partial(keeper.add_gradient, name, index)
-            )
+            OutputGradients(output, functools.partial(keeper.add_gradient, name, index))
 
     make_compiler_notice_hooks()
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(keeper.close)
         for name, module in chosen.items():
-            cleanup.enter_context(
-                module.register_forward_pre_hook(
-                    Listener(functools.partial(before, name)), with_kwargs=True
-                )
-            )
-            cleanup.enter_context(
-                module.register_forward_hook(
-                    Listener(functools.partial(after, name)), with_kwargs=True
-                )
-            )
+            for function, is_before in ((before, True), (after, False)):
+                listener = Listener(functools.partial(function, name))
+                cleanup.enter_context(add_hook(module, listener, is_before, with_kwargs=True))
         yield keeper.calls

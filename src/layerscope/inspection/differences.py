@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..recording.structure import children_of
-from ..sites import shown
+from ..data.sites import shown
+from ..hooks.containers import children_of
 from .values import Placeholder
 
 

@@ -11,8 +11,9 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from ..hooks.attaching import add_hook, hidden_from_copies
+from ..hooks.selection import Selector, select
 from ..kernels.torch_private import backward_pass_id, make_compiler_notice_hooks
-from ..recording.selection import Selector, select
 from .listening import Listener, OutputGradients
 from .values import mapped
 
@@ -101,12 +102,14 @@ class _Events:
     def attach(self, module: nn.Module) -> None:
         self._initialize(module)
         self._handle._handles += [
-            module.register_forward_pre_hook(Listener(self._before), with_kwargs=True),
-            module.register_forward_hook(Listener(self._after), with_kwargs=True),
+            add_hook(module, Listener(self._before), before=True, with_kwargs=True),
+            add_hook(module, Listener(self._after), with_kwargs=True),
         ]
         if "initialize" in self._events:
             self._handle._handles.append(
-                module.register_load_state_dict_post_hook(Listener(self._initialize))
+                hidden_from_copies(
+                    module.register_load_state_dict_post_hook(Listener(self._initialize))
+                )
             )
 
     def _initialize(self, module: nn.Module, *_: Any) -> None:
@@ -131,9 +134,7 @@ class _Events:
         if backward_pass_id() == -1:  # else a checkpoint is repeating a call that was seen
             self._fire("forward", module, output)
         if "backward" in self._events:
-            OutputGradients(
-                output, (args, kwargs), functools.partial(self._fire, "backward", module)
-            )
+            OutputGradients(output, functools.partial(self._fire, "backward", module))
 
     def _fire(self, event: str, module: nn.Module, value: Any) -> None:
         if event in self._events and not self._handle._removed:

@@ -7,8 +7,8 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from ..history import whole_number
-from ..sites import shown, suggestion
+from ..data.history import whole_number
+from ..data.sites import shown, suggestion
 from ..tables import text_table
 
 INPUT = -1  # stands for the model's own inputs among a node's sources
@@ -104,9 +104,9 @@ class Graph:
     def _labels(self) -> list[str]:
         """By position, with the input's last, where -1 finds it."""
         calls = Counter(node.name for node in self.nodes)
-        return [shown(n.name) + f" #{n.call}" * (calls[n.name] > 1) for n in self.nodes] + [
-            "(input)"
-        ]
+        return [
+            f"{shown(n.name)} #{n.call}" if calls[n.name] > 1 else shown(n.name) for n in self.nodes
+        ] + ["(input)"]
 
     def _boxes(self) -> list[tuple[str, str]]:
         boxes = [

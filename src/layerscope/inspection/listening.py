@@ -12,13 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..hooks.gradients import on_gradient
 from ..kernels.torch_private import after_this_backward_pass, never_a_compiled_frame
-from ..recording.gradients import on_gradient
-from ..recording.hooks import NotCopied
 from .values import Packer, unpack
 
 
-class Listener(NotCopied):
+class Listener:
     """A module hook that runs as plain Python, also in a compiled model, and changes nothing."""
 
     def __init__(self, function: Callable[..., object]) -> None:
@@ -37,13 +36,13 @@ class OutputGradients:
     Where a tensor gets no gradient there is None. No tensor of the forward pass is kept.
     """
 
-    def __init__(self, output: Any, inputs: Any, receiver: Callable[[Any], None]) -> None:
+    def __init__(self, output: Any, receiver: Callable[[Any], None]) -> None:
         packer = Packer(lambda x: x)
         self._packed, self._classes = packer.pack(output), packer.classes
         self._receiver = receiver
         self._arrived: dict[int, Tensor | None] = {}
         self._expected = sum(
-            bool(on_gradient(x, (inputs, output), functools.partial(self._receive, index)))
+            bool(on_gradient(x, functools.partial(self._receive, index)))
             for index, x in packer.originals().items()
         )
 

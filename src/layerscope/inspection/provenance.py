@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..hooks.containers import tensors_in
 from ..kernels.torch_private import TorchDispatchMode, written_arguments
-from ..recording.structure import tensors_in
 
 Origins = frozenset[tuple[int, int]]
 """(depth, node) pairs: the nodes that directly feed a tensor, in the graph folded to each depth."""

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..hooks.containers import tensors_in
+from ..hooks.selection import is_leaf, named_modules
 from ..kernels.torch_private import map_tensors
-from ..recording.selection import is_leaf, named_modules
-from ..recording.structure import tensors_in
 from .graph import INPUT, Graph, Node
 from .listening import state_preserved
 from .provenance import Origins, Provenance

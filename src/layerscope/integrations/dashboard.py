@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..history import History
-from ..sites import shown
-from ..summary import LOWEST_MAGNITUDE, MAGNITUDE_SLOTS, Array
+from ..data.history import History
+from ..data.sites import Site, shown
+from ..data.summary import LOWEST_MAGNITUDE, MAGNITUDE_SLOTS, Array
 
 _LARGEST = float(np.finfo(np.float32).max)
 _LOG2_EDGES = np.arange(MAGNITUDE_SLOTS + 1.0) + LOWEST_MAGNITUDE
@@ -26,13 +26,17 @@ class Entry(NamedTuple):
     histograms: dict[str, Histogram]
 
 
+def tag_of(site: Site, mode: str) -> str:
+    tag = f"{site.kind}/{shown(site.name)}"
+    return f"eval/{tag}" if mode == "eval" else tag
+
+
 def entries(history: History, histograms: bool) -> Iterator[Entry]:
     """Tags read `activation/blocks.3.act/std`, with `eval/` in front for that mode."""
-    prefix = "eval/" * (history.mode == "eval")
-    tags = [f"{prefix}{kind}/{shown(name)}" for name, kind in history]
-    edges = history._table.edges
+    tags = [tag_of(site, history.mode) for site in history]
+    edges = history.table.edges
     for row, step in enumerate(history.steps.tolist()):
-        cells = history._table[row]
+        cells = history.table[row]
         count = np.maximum(cells.count, 1)
         columns = {name: getattr(cells, name) for name in ("mean", "std", "absmax")}
         columns |= {"zeros": cells.zeros / count, "non_finite": (cells.nans + cells.infs) / count}

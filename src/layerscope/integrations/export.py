@@ -11,8 +11,8 @@ from typing import Any
 
 import pyarrow.parquet as pq
 
+from ..data.history import History
 from ..files import write_atomically
-from ..history import History
 from ..storage.parquet import as_table
 
 _CELLS = 20_000
@@ -62,7 +62,16 @@ def _to_csv(parts: Iterable[History], path: Path) -> None:
     with path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
         for index, record in enumerate(_records(parts)):
-            writer.writerows([record, record.values()][bool(index) :])
+            if index == 0:
+                writer.writerow(record)
+            writer.writerow((record | {"name": _as_text(record["name"])}).values())
+
+
+def _as_text(name: str) -> str:
+    """A spreadsheet would run a cell that begins like a formula. An apostrophe keeps it text."""
+    return (
+        f"'{name}" if name.lstrip("' ").startswith(("=", "+", "-", "@", "\t", "\r", "\n")) else name
+    )
 
 
 def _to_jsonl(parts: Iterable[History], path: Path) -> None:

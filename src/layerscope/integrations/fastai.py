@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from fastai.callback import hook as original
 
+from ..data.summary import Summary, propagated_moments, share, unclamped_hist
+from ..hooks.containers import tensors_in
 from ..kernels.binning import Binning
 from ..kernels.gate import Unreadable
-from ..notices import warn
+from ..kernels.whole import Call
+from ..notices import notify
 from ..recording.call_log import CallLog
-from ..recording.structure import tensors_in
-from ..summary import propagated_moments, share, unclamped_hist
 
 __all__ = ["ActivationStats"]
 
@@ -25,11 +27,11 @@ _HISTOGRAM = Binning(40, 0, 10)
 class _Result(dict[str, Any]):
     """One call's statistics, which are filled in when any of them is first wanted."""
 
-    def __init__(self, owner: ActivationStats) -> None:
-        self._owner = owner
+    def __init__(self, settle: Callable[[], None]) -> None:
+        self._settle = settle
 
     def __missing__(self, key: str) -> Any:
-        self._owner._settle()
+        self._settle()
         if key not in self:
             raise KeyError(
                 f"{key!r}; for histograms, pass with_hist=True" if key == "hist" else key
@@ -37,7 +39,7 @@ class _Result(dict[str, Any]):
         return self[key]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        self._owner._settle()
+        self._settle()
         return dict, (dict(self),)
 
 
@@ -78,7 +80,7 @@ class ActivationStats(original.ActivationStats):  # type: ignore[misc]
             return None
         if not isinstance(o, torch.Tensor):
             return [self.hook(None, None, x) for _, x in tensors_in(o)]
-        result = _Result(self)
+        result = _Result(self._settle)
         x = o.detach().float() if o.dtype is torch.float64 else o
         try:
             self._moments.add(x, result)
@@ -88,7 +90,7 @@ class ActivationStats(original.ActivationStats):  # type: ignore[misc]
             result.update(mean=np.nan, std=np.nan, near_zero=np.nan)
             if not self._warned:
                 self._warned = True
-                warn(f"skipping a tensor of {type(m).__name__}: {reason}")
+                notify(f"skipping a tensor of {type(m).__name__}: {reason}")
         return result
 
     def after_batch(self) -> None:
@@ -104,11 +106,19 @@ class ActivationStats(original.ActivationStats):  # type: ignore[misc]
         self.hooks = original.Hooks(self.modules, self.hook, self.is_forward, detach, self.cpu)
 
     def _settle(self) -> None:
-        results, calls = self._moments.take()
-        near_zero = share(calls.below + calls.neg_infs, calls.count)
-        columns = (values.tolist() for values in (*propagated_moments(calls), near_zero))
-        for result, mean, std, near in zip(results, *columns, strict=True):
-            result.update(mean=mean, std=std, near_zero=near)
-        results, calls = self._histograms.take()
-        for result, hist in zip(results, torch.tensor(unclamped_hist(calls)).float(), strict=True):
-            result["hist"] = hist
+        self._moments.drain(_filling_moments)
+        self._histograms.drain(_filling_histograms)
+
+
+def _filling_moments(results: list[_Result], calls: Summary) -> list[Call]:
+    near_zero = share(calls.below + calls.neg_infs, calls.count)
+    columns = (values.tolist() for values in (*propagated_moments(calls), near_zero))
+    return [
+        (result.update, {"mean": mean, "std": std, "near_zero": near})
+        for result, mean, std, near in zip(results, *columns, strict=True)
+    ]
+
+
+def _filling_histograms(results: list[_Result], calls: Summary) -> list[Call]:
+    hists = torch.tensor(unclamped_hist(calls)).float()
+    return [(result.update, {"hist": hist}) for result, hist in zip(results, hists, strict=True)]

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
+import inspect
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..kernels.torch_private import children_by_name, load_compiler
+from ..kernels.torch_private import load_compiler
 
 load_compiler()  # first, since some builds of it crash while loading after TensorFlow
 
@@ -16,14 +18,18 @@ load_compiler()  # first, since some builds of it crash while loading after Tens
 import keras
 import tensorflow as tf
 from tf_hooks import register_forward_hook, register_forward_pre_hook
-from torch import nn
 from torch.utils.dlpack import from_dlpack
 
+from ..data.sites import Site
+from ..hooks.listener import Listener
+from ..hooks.model import Watched
+from ..hooks.selection import Choice
+from ..hooks.shards import Peers
+from ..hooks.taps import OutputTap
 from ..inspection.calls import Capture
 from ..inspection.capturing import Keeper
 from ..recording import watch as torch_side
 from ..recording.monitor import Monitor
-from ..recording.selection import select
 
 __all__ = ["capture", "watch"]
 
@@ -31,33 +37,57 @@ __all__ = ["capture", "watch"]
 def watch(model: keras.Layer, layers: Any = None, **options: Any) -> Monitor:
     """Like `layerscope.watch`, for the activations of Keras layers; by default of all leaves.
 
-    It takes `every`, `bins`, `bins_range` and `path`. Layers are named by their path, joined with
-    dots. A pass is in train mode if the model is called with `training=True`.
+    It takes the same `every`, `bins`, `bins_range`, `channels`, `path` and budgets. Layers are
+    named by their path, joined with dots. A pass is in train mode if the model is called with
+    `training=True`.
     """
     named = _named_layers(model)
-    chosen = (
-        _chosen(named, layers)
-        if layers is not None
-        else [n for n, one in named.items() if not _children(one)]
-    )
-    mirror = _mirror(named)
-    monitor = torch_side.watch(
-        mirror, [_twin(mirror, name) for name in chosen], kinds="activation", **options
-    )
+    chosen = _chosen(named, (lambda _, layer: not _children(layer)) if layers is None else layers)
+    given = inspect.signature(torch_side.watch).bind(model, layers, kinds="activation", **options)
+    given.apply_defaults()
+    settings = torch_side.Settings.among(given.arguments)
+    if settings.channels is True:  # Keras keeps channels last
+        settings = dataclasses.replace(settings, channels=-1)
+    hooks = _LayerHooks(model, chosen)
+    recording = torch_side.new_recording(hooks.watched, Peers(None), None, settings)
+    hooks.attach(recording.recorder)
+    return Monitor(recording, hooks)
 
-    def note_mode(layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> None:
-        mirror.training = bool(kwargs.get("training"))
 
-    def record(name: str, layer: keras.Layer, args: Any, kwargs: Any, output: Any) -> None:
-        _twin(mirror, name)(_as_torch(output))
+@dataclasses.dataclass(eq=False)
+class _Mode:
+    training: bool = False
 
-    mirror.training = False
-    monitor._handles.append(register_forward_pre_hook(model, _eagerly(note_mode)))
-    monitor._handles += [
-        register_forward_hook(named[name], _eagerly(functools.partial(record, name)))
-        for name in chosen
-    ]
-    return monitor
+
+class _LayerHooks:
+    def __init__(self, root: keras.Layer, chosen: dict[str, keras.Layer]) -> None:
+        self.model = _Mode()
+        self.handles: dict[object, Any] = {}
+        types = {name: type(layer).__name__ for name, layer in chosen.items()}
+        self.watched = Watched(tuple(Site(name, "activation") for name in chosen), types)
+        self._root, self._chosen = root, chosen
+
+    def attach(self, listener: Listener) -> None:
+        def note_mode(layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> None:
+            mode.training = bool(kwargs.get("training"))
+
+        def record(tap: OutputTap, layer: keras.Layer, args: Any, kwargs: Any, output: Any) -> None:
+            tap(layer, (), {}, _as_torch(output))
+
+        mode = self.model
+        self.handles[None] = register_forward_pre_hook(self._root, _eagerly(note_mode))
+        for name, layer in self._chosen.items():
+            hook = functools.partial(record, OutputTap(listener, mode, name, ["activation"]))
+            self.handles[name] = register_forward_hook(layer, _eagerly(hook))
+
+    def watches(self, site: Site) -> bool:
+        return site in self.watched.sites
+
+    def end_step(self, is_repeat: bool) -> None:
+        """Only activations are recorded, so nothing is left to hand over."""
+
+    def begin_step(self) -> None:
+        """Nothing is kept from step to step."""
 
 
 @contextlib.contextmanager
@@ -72,7 +102,7 @@ def capture(
     Values are kept as torch tensors, so they can be compared with those of a PyTorch port.
     """
     named = _named_layers(model)
-    chosen = list(named) if layers is None else _chosen(named, layers)
+    chosen = named if layers is None else _chosen(named, layers)
     keeper = Keeper(path, **options)
 
     def before(name: str, layer: keras.Layer, args: Any, kwargs: Any) -> None:
@@ -140,32 +170,5 @@ def _named_layers(model: keras.Layer) -> dict[str, keras.Layer]:
     return named
 
 
-def _mirror(named: dict[str, keras.Layer]) -> nn.Module:
-    """torch modules that pass values through, with the layers' names and class names."""
-    twins = {
-        name: type(type(layer).__name__, (nn.Identity,), {})() for name, layer in named.items()
-    }
-    root = twins.pop("")
-    children_by_name(root).update(twins)
-    return root
-
-
-def _twin(mirror: nn.Module, name: str) -> Any:
-    return children_by_name(mirror)[name] if name else mirror
-
-
-def _chosen(named: dict[str, keras.Layer], selector: Any) -> list[str]:
-    def for_torch(one: Any) -> Any:
-        if isinstance(one, str):
-            return one
-        if isinstance(one, type):
-            return lambda name, twin: isinstance(named[name], one)
-        if isinstance(one, keras.Layer):
-            return lambda name, twin: named[name] is one
-        return (
-            (lambda name, twin: one(name, named[name]))
-            if callable(one)
-            else list(map(for_torch, one))
-        )
-
-    return list(select(_mirror(named), for_torch(selector)))
+def _chosen(named: dict[str, keras.Layer], selector: Any) -> dict[str, keras.Layer]:
+    return Choice(named, selector, keras.Layer).among(named)

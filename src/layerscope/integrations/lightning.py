@@ -22,7 +22,7 @@ class LayerscopeCallback(FollowsTrainer, Callback):  # type: ignore[misc]
         self._reach(trainer.global_step)
 
     def on_save_checkpoint(self, *args: Any) -> None:
-        self._flush()
+        self._checkpoint()
 
     def on_train_end(self, *args: Any) -> None:
         self._stop()

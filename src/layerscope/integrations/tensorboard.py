@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from torch.utils.tensorboard import SummaryWriter
 
-from ..history import History
+from ..data.history import History
 from .dashboard import entries
 
 if TYPE_CHECKING:

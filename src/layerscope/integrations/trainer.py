@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import nn
 
-from ..history import History
-from ..recording.monitor import Monitor
-from ..recording.selection import Selector
+from ..data.history import History
+from ..hooks.selection import Selector
+from ..recording.monitor import Monitor, advance
 from ..recording.watch import watch
 
 
@@ -48,13 +48,13 @@ class FollowsTrainer:
 
     def _reach(self, step: int) -> None:
         """The trainer's count stands still while gradients accumulate."""
-        if self.monitor and step > self.monitor._recorder.step:
-            self.monitor.step()
-            self.monitor._recorder.skip_to(step)
-
-    def _flush(self) -> None:
         if self.monitor:
-            self.monitor.flush()
+            advance(self.monitor, step)
+
+    def _checkpoint(self) -> None:
+        """The trainer keeps the step, which is all that is needed to come back here."""
+        if self.monitor:
+            self.monitor.state_dict()
 
     def _stop(self) -> None:
         if self.monitor:

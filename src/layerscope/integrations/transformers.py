@@ -28,7 +28,7 @@ class LayerscopeCallback(FollowsTrainer, TrainerCallback):
         self._reach(state.global_step)
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._flush()
+        self._checkpoint()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._stop()

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import wandb
 
-from ..history import History
-from .dashboard import entries
+from ..data.history import History
+from ..notices import notify
+from .dashboard import Histogram, entries, tag_of
 
 if TYPE_CHECKING:
     from ..recording.monitor import Monitor
@@ -18,25 +20,63 @@ __all__ = ["attach", "log"]
 
 _STEP = "layerscope/step"
 _MAX_BINS = 512
+# W&B advises at most 10,000 metrics in a run. These leave a thousand for the user's own.
+_MOST_KEYS = {"train": 6000, "eval": 3000}
+_BY_WORTH = ("std", "non_finite", "mean", "absmax", "zeros", "values", "log2_magnitudes")
+
+_defined: weakref.WeakKeyDictionary[Any, dict[str, set[str]]] = weakref.WeakKeyDictionary()
+"""The keys that each run has been given, by mode."""
 
 
 def log(history: History, run: wandb.Run, *, histograms: bool = True) -> None:
     """Logs every step of a history, against the axis `layerscope/step`.
 
     Steps arrive late, and W&B's own step cannot go back. Each call of `run.log` advances that one,
-    so log your own metrics without `step=`.
+    so log your own metrics without `step=`. A large model gets fewer metrics for each site.
     """
-    run.define_metric(_STEP)
-    run.define_metric("layerscope/*", step_metric=_STEP)
+    if run not in _defined:
+        run.define_metric(_STEP)
+        _defined[run] = {}
+    most = _MOST_KEYS[history.mode]
+    allowed = _allowed_tags(history, histograms, most, warn=history.mode not in _defined[run])
+    defined = _defined[run].setdefault(history.mode, set())
     for step, scalars, found in entries(history, histograms):
-        row: dict[str, Any] = dict(scalars)
-        for tag, (counts, edges) in found.items():
-            starts = np.arange(0, len(counts), -(-len(counts) // _MAX_BINS))
-            merged = np.add.reduceat(counts, starts), np.append(edges[starts], edges[-1])
-            row[tag] = wandb.Histogram(np_histogram=merged)
-        run.log({_STEP: step, **{f"layerscope/{tag}": value for tag, value in row.items()}})
+        values: dict[str, Any] = {tag: value for tag, value in scalars.items() if tag in allowed}
+        values |= {tag: _histogram(one) for tag, one in found.items() if tag in allowed}
+        row = {_STEP: step}
+        for tag, value in values.items():
+            key = f"layerscope/{tag}".replace("*", "\N{ASTERISK OPERATOR}")  # a star makes a glob
+            if key not in defined and len(defined) < most:
+                # By its exact name, since the `*` that other loggers define would beat a glob.
+                run.define_metric(key, step_metric=_STEP)
+                defined.add(key)
+            if key in defined:
+                row[key] = value
+        run.log(row)
 
 
 def attach(monitor: Monitor, run: wandb.Run, *, histograms: bool = True) -> None:
     """Logs while the training runs, from a background thread. Close the monitor before the run."""
     monitor.subscribe(functools.partial(log, run=run, histograms=histograms))
+
+
+def _allowed_tags(history: History, histograms: bool, most: int, warn: bool) -> set[str]:
+    sites = list(dict.fromkeys((*history.watched, *history)))
+    wanted = _BY_WORTH if histograms else _BY_WORTH[:-2]
+    stride = -(-2 * len(sites) // most) or 1  # so that each site left keeps its two best metrics
+    kept = sites[::stride]
+    metrics = wanted[: most // max(len(kept), 1)]
+    if warn and len(kept) * len(metrics) < len(sites) * len(wanted):
+        notify(
+            f"W&B slows down past 10,000 metrics, so in {history.mode} mode it gets "
+            f"{', '.join(metrics)} for {len(kept):,} of {len(sites):,} sites. Watch fewer modules "
+            "to see the rest there; the history itself lacks nothing"
+        )
+    return {f"{tag_of(site, history.mode)}/{metric}" for site in kept for metric in metrics}
+
+
+def _histogram(histogram: Histogram) -> wandb.Histogram:
+    counts, edges = histogram
+    starts = np.arange(0, len(counts), -(-len(counts) // _MAX_BINS))
+    merged = np.add.reduceat(counts, starts), np.append(edges[starts], edges[-1])
+    return wandb.Histogram(np_histogram=merged)

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..summary import LOWEST_MAGNITUDE, MAGNITUDE_SLOTS, Array
+from ..data.summary import LOWEST_MAGNITUDE, MAGNITUDE_SLOTS, Array
 from . import _native
 from .binning import Binning
 from .rows import OFFSETS

@@ -111,6 +111,8 @@ class RowWriter:
 
     def move_to(self, rows: Tensor, index: int) -> None:
         """Makes `rows[index]` the row."""
+        if not 0 <= index < len(rows) or rows.shape[1:] != self._row.shape:
+            raise IndexError(f"there is no row {index} among rows of the shape {rows.shape}")
         self._moved_to = rows, index  # indexing is slow, so it is left to the fallback
         if self._target is not None:
             self._target.point_at(rows.data_ptr() + 8 * index * rows.shape[1])

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..notices import warn
+from ..notices import notify
 from . import _native, rows
 from .binning import Binning
 from .classes import Classes, classes_on
@@ -31,7 +31,7 @@ _MOMENTS = slice(OFFSETS["mean"], OFFSETS["max"] + 1)  # mean, deviation, min, m
 
 
 def announce(what: str, reason: str) -> None:
-    warn(
+    notify(
         f"{what} uses the fallback in torch operations: {reason}. The numbers stay exact, but a "
         f"tensor costs about {OPERATIONS} operations and a dozen passes over its memory in place "
         "of one, with some 250 MiB of temporaries at most. To spend less, raise `every` or watch "

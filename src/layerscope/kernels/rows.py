@@ -5,23 +5,30 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from ..channels import Channels
-from ..summary import FAULT_RANK, MAGNITUDE_SLOTS, MOMENTS, TALLIES, Array, Summary
+from ..data.channels import Channels
+from ..data.summary import FAULT_RANK, MAGNITUDE_SLOTS, MOMENTS, TALLIES, Array, Summary
 from . import _native
 from .binning import Binning
 from .streams import streams_of
+from .whole import Call
 
 OFFSETS = _native.ROW_OFFSETS
 CHANNEL_OFFSETS = _native.CHANNEL_OFFSETS
 CHANNEL_WORDS = len(CHANNEL_OFFSETS)
 
 
+def row_words(binning: Binning) -> int:
+    return _native.row_words(binning.bins)
+
+
 def new_rows(shape: tuple[int, ...], binning: Binning, device: torch.device) -> torch.Tensor:
-    return streams_of(device).zeros((*shape, _native.row_words(binning.bins)), torch.int64)
+    return streams_of(device).zeros((*shape, row_words(binning)), torch.int64)
 
 
 def moment_dtype(device: torch.device) -> torch.dtype:
-    """Apple's GPUs have no float64. There a moment fills the first half of its word."""
+    """Apple's GPUs and some of Intel's have no float64. There a moment fills half of its word."""
+    if device.type == "xpu" and not torch.xpu.get_device_properties(device).has_fp64:
+        return torch.float32
     return torch.float32 if device.type == "mps" else torch.float64
 
 
@@ -50,18 +57,19 @@ def read_totals(words: Array, real: torch.dtype = torch.float64) -> Channels:
     return Channels(**fields)  # type: ignore[arg-type]
 
 
+def folding_totals(target: torch.Tensor, source: torch.Tensor, real: torch.dtype) -> list[Call]:
+    """The calls that add some channel totals to others, and empty them."""
+    last, squares = CHANNEL_OFFSETS["last_active"], CHANNEL_OFFSETS["squares"]
+    in_reals = squares * 8 // real.itemsize
+    return [
+        (target[:, :last].add_, source[:, :last]),  # the counts come first
+        (target[:, last].clamp_min_, source[:, last]),
+        (target.view(real)[:, in_reals].add_, source.view(real)[:, in_reals]),
+        (source.zero_,),
+    ]
+
+
 def holds_values(rows: Array) -> Array:
     """Which rows are not empty."""
     words = [OFFSETS[name] for name in ("finite", "nans", "pos_infs", "neg_infs")]
     return np.asarray(rows[..., words].any(axis=-1))
-
-
-def move_rows(buffer: torch.Tensor, step: int, start: int, live: torch.Tensor, count: int) -> None:
-    """Copies the first `count` live rows to buffer[step, start:], and empties them."""
-    if live.is_cpu:
-        row_bytes = 8 * live.shape[1]
-        target = buffer.data_ptr() + (step * buffer.shape[1] + start) * row_bytes
-        _native.move_rows(target, live.data_ptr(), count * row_bytes)
-    else:
-        buffer[step, start : start + count].copy_(live[:count])
-        live[:count].zero_()

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils.dlpack import from_dlpack
 
-from ..summary import Summary
+from ..data.summary import Summary
 from . import fallback, rows
 from .binning import checked_binning
 from .dispatch import RowWriter

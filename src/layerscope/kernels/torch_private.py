@@ -2,43 +2,50 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch._subclasses.fake_tensor import is_fake
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_map_only
+
+from . import _native
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # The child under which torch.compile, checkpoint_wrapper and FSDP1 keep what they wrap.
 WRAPPER_ATTRIBUTES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
+_OPTIMIZER_FILE = torch.optim.Optimizer.profile_hook_step.__code__.co_filename
+
 DLPACK_EXCHANGE = torch.Tensor.__dlpack_c_exchange_api__
 
 in_function_transform = torch._C._are_functorch_transforms_active
+is_jit_tracing = torch._C._is_tracing
 backward_pass_id = torch._C._current_graph_task_id  # -1 outside a backward pass
 
+_HIDING = (
+    functools.partial(torch._C._InferenceMode, False),  # on leaving, it restores the grad mode too
+    torch._C.DisableTorchFunction,
+    torch._C._DisableFuncTorch,
+)
+_no_grad = functools.partial(torch._C._set_grad_enabled, False)
 
-@contextlib.contextmanager
-def unobserved() -> Iterator[None]:
+
+def unobserved() -> _native.Contexts:
     """For layerscope's own tensor operations, which the training must not notice.
 
     Selective checkpointing replays the operations that its dispatch mode saw, and a buffer made
-    in inference mode could not be reset outside it.
+    in inference mode could not be reset outside it. These are entered and left in native code, so
+    that an interrupt cannot leave gradients switched off.
     """
-    with (
-        torch.inference_mode(False),
-        torch.no_grad(),
-        _disable_current_modes(),
-        torch._C.DisableTorchFunction(),
-        torch._C._DisableFuncTorch(),
-    ):
-        yield
+    has_modes = torch._C._len_torch_dispatch_stack()
+    return _native.Contexts((*_HIDING, _disable_current_modes) if has_modes else _HIDING, _no_grad)
 
 
 def is_plainly_readable(x: torch.Tensor) -> bool:
@@ -81,6 +88,11 @@ def is_efficient_zero(x: torch.Tensor) -> bool:
     return x._is_zerotensor()
 
 
+def is_plain(x: torch.Tensor) -> bool:
+    """Whether it is no subclass, other than the one that stands for tensors in a trace."""
+    return type(x) in (torch.Tensor, FunctionalTensor)
+
+
 def view_base(x: torch.Tensor) -> torch.Tensor | None:
     return x._base
 
@@ -92,8 +104,10 @@ class _Hooks(dict[int, Any]):
 def hook_unless_view(x: Any, hook: Callable[..., Any]) -> bool:
     """`x.register_hook(hook)` for a plain tensor, without the handle that is most of its cost.
 
-    A leaf is passed over. For a view it does nothing either, and returns False.
+    A leaf is passed over. For a view or a subclass it does nothing either, and returns False.
     """
+    if type(x) is not torch.Tensor:
+        return False
     node = x.grad_fn
     if node is None:
         return True
@@ -111,9 +125,11 @@ class VersionWatch:
     """Tells whether a tensor was changed in place, without keeping its memory or graph alive."""
 
     def __init__(self, x: torch.Tensor) -> None:
-        with _disable_current_modes():
-            self._alias = x.detach()  # shares the version counter, also once its data is replaced
-            self._alias.data = self._alias.new_empty(0)
+        self._alias = x  # while a graph is traced, a tensor has no memory
+        if type(x) is torch.Tensor:
+            with unobserved():
+                self._alias = x.detach()  # it shares the version counter, even with other data
+                self._alias.data = self._alias.new_empty(0)
         self._version = self._alias._version
 
     def changed(self) -> bool:
@@ -138,9 +154,24 @@ def awaited(x: torch.Tensor) -> torch.Tensor:
     )
 
 
-def children_by_name(module: torch.nn.Module) -> dict[str, Any]:
-    """The module's own dict, which also takes names with dots."""
+def own_children(module: torch.nn.Module) -> Any:
+    """The module's own mapping, which changes with it."""
     return module._modules
+
+
+def own_parameters(module: torch.nn.Module) -> Any:
+    """Likewise. Reading a parameter from here never runs a parametrization, as `getattr` does."""
+    return module._parameters
+
+
+def optimizer_steps_running() -> int:
+    """How many calls of an optimizer's `step` this thread is inside."""
+    frame: Any = sys._getframe()
+    count = 0
+    while frame := frame.f_back:
+        code = frame.f_code
+        count += code.co_name == "wrapper" and code.co_filename == _OPTIMIZER_FILE
+    return count
 
 
 def is_tensor_parallel(module: torch.nn.Module) -> bool:

@@ -1,90 +1,86 @@
-"""The rows of a few ended steps: filled on the device, sent to the host, read as histories."""
+"""The rows of a few ended steps: filled on the device, and read as histories on the host."""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
+from torch import Tensor
 
-from ..history import History
+from ..data.history import History
+from ..data.sites import Site
+from ..data.summary import Array, Summary, note_rank
+from ..hooks.listener import Source
 from ..kernels import rows
-from ..kernels.binning import Binning
-from ..kernels.streams import streams_of
-from ..kernels.torch_private import unobserved
-from ..sites import Site
+
+# This is no real site. Its row holds a non-zero value in each step that a GradScaler skipped.
+SKIPPED = Source(Site("", "skipped"), "train")
+
+ReadRows = Callable[[Array], Summary]
 
 
-class Owner(NamedTuple):
+class RowLabel(NamedTuple):
     """Whose statistics a row holds."""
 
-    site: Site
-    mode: str
+    source: Source
+    rank: int | None
+    """It is None unless the job has several ranks."""
+    replica_group: int | None
 
 
-# Not a real site: its row holds a non-zero value in each step that a GradScaler skipped.
-SKIPPED = Owner(Site("", "skipped"), "train")
+class Part(NamedTuple):
+    """A history on its way to the sinks."""
+
+    history: History
+    may_be_made_up: frozenset[Site] = frozenset()
 
 
 class Batch:
-    def __init__(
-        self,
-        buffer: torch.Tensor,
-        owners: tuple[Owner, ...],
-        binning: Binning,
-        recycle: Callable[[torch.Tensor], None],
-    ) -> None:
-        self.owners = owners
-        self.buffer = buffer  # steps, rows, words
-        self._binning = binning
-        self._recycle = recycle
-        self._steps: list[int] = []
+    """The training appends to `steps`, and the pipeline's thread alone advances `filed`."""
+
+    def __init__(self, buffer: Tensor, labels: Sequence[RowLabel]) -> None:
+        self.buffer = buffer
+        """Its axes are steps, rows and words."""
+        self.labels = tuple(labels)
+        self.steps: list[int] = []
+        self.filed = 0
+        """How many of the steps have reached the sinks."""
 
     @property
     def is_full(self) -> bool:
-        return len(self._steps) == len(self.buffer)
+        return len(self.steps) == self.buffer.shape[0]
 
-    def add_step(self, step: int) -> int:
-        """Where in the buffer the rows of `step` go."""
-        self._steps.append(step)
-        return len(self._steps) - 1
 
-    def send(self) -> Batch:
-        """Starts the copy to the host, on the current stream."""
-        with unobserved():
-            self._copy = streams_of(self.buffer.device).to_host(self.buffer[: len(self._steps)])
-        return self
+def parts_of(
+    words: Array, labels: Sequence[RowLabel], steps: Sequence[int], read: ReadRows
+) -> list[Part]:
+    """Copies of the rows and steps that hold values. A site with several rows is in several."""
+    filled = rows.holds_values(words)
+    skipped = np.zeros(len(words), bool)
+    seen: Counter[tuple[Site, str]] = Counter()
+    groups: dict[tuple[str, int], list[int]] = defaultdict(list)
+    for column in np.flatnonzero(filled.any(axis=0)).tolist():
+        source = labels[column].source
+        if source == SKIPPED:
+            skipped |= read(words[:, column]).max > 0
+        else:
+            groups[source.mode, seen[source.site, source.mode]].append(column)
+            seen[source.site, source.mode] += 1
 
-    def has_arrived(self, wait: bool = False) -> bool:
-        if wait:
-            self._copy.wait()
-        return self._copy.has_arrived()
-
-    def histories(self) -> list[History]:
-        """What arrived, less empty rows and steps. A site with several rows is in several parts."""
-        with unobserved():
-            words = self._copy.tensor.numpy()
-        filled = rows.holds_values(words)
-        seen: Counter[Owner] = Counter()
-        groups: dict[tuple[str, int], list[int]] = defaultdict(list)
-        moments = rows.moment_dtype(self.buffer.device)
-        skipped = np.zeros(len(words), bool)
-        for column in np.flatnonzero(filled.any(axis=0)).tolist():
-            owner = self.owners[column]
-            if owner == SKIPPED:
-                skipped |= rows.read_rows(words[:, column], self._binning, moments).max > 0
-                continue
-            groups[owner.mode, seen[owner]].append(column)
-            seen[owner] += 1
-
-        parts = []
-        for (mode, _), columns in groups.items():
-            entries = np.flatnonzero(filled[:, columns].any(axis=1))
-            table = rows.read_rows(words[entries[:, None], columns], self._binning, moments)
-            sites = tuple(self.owners[column].site for column in columns)
-            steps = np.array(self._steps, np.int64)[entries]
-            parts.append(History(sites, table, steps, steps, skipped[entries], mode))
-        self._recycle(self.buffer)
-        return parts
+    parts = []
+    for (mode, _), columns in groups.items():
+        entries = np.flatnonzero(filled[:, columns].any(axis=1))
+        table = read(words[entries[:, None], columns])
+        own = {labels[column].source.site: labels[column] for column in columns}
+        if (rank := labels[columns[-1]].rank) is not None:
+            note_rank(table, rank)
+        at = np.array(steps, np.int64)[entries]
+        shared = {
+            s: label.replica_group for s, label in own.items() if label.replica_group is not None
+        }
+        history = History(tuple(own), table, at, at, skipped[entries], mode, replica_groups=shared)
+        doubtful = frozenset(site for site, label in own.items() if label.source.may_be_made_up)
+        parts.append(Part(history, doubtful))
+    return parts

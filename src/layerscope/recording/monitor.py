@@ -2,61 +2,60 @@
 
 from __future__ import annotations
 
+import threading
 import types
+import weakref
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import torch
-from torch.utils.hooks import RemovableHandle
 
-from ..history import History, check_mode, whole_number
+from ..data.history import History, check_mode, whole_number
+from ..data.sites import Site
+from ..hooks.attaching import NotCopied, remove_all
+from ..hooks.taps import NamedTap
 from ..kernels.torch_private import never_a_compiled_frame
-from . import distributed
-from .batch import SKIPPED
-from .hooks import NamedTap, NotCopied
-from .outlets import Outlets
-from .parameters import ParameterTap
-from .probe import Probe
-from .recorder import Recorder
+from .gathering import gather
+from .lifecycle import Recording
+from .worker import is_worker_thread
 
 _STATE_VERSION = 1
 
 
-class Monitor:
-    """Records a model's statistics step by step. `watch` makes one."""
+class AttachedHooks(Protocol):
+    """The hooks on a model, of torch or of another framework."""
 
-    def __init__(
-        self,
-        recorder: Recorder,
-        handles: list[RemovableHandle],
-        named: NamedTap,
-        parameters: ParameterTap | None,
-        outlets: Outlets,
-    ) -> None:
-        self._recorder = recorder
-        self._handles = handles
-        self._named = named
-        self._parameters = parameters
-        self._outlets = outlets
-        self._skipped = Probe(recorder, SKIPPED)
-        self._taken_names = frozenset(
-            n for n, kind in recorder.catalog.watched if kind == "activation"
+    model: Any
+    """Its `training` says which mode a pass is in."""
+    handles: dict[object, Any]
+
+    def watches(self, site: Site) -> bool: ...
+
+    def end_step(self, is_repeat: bool) -> None: ...
+
+    def begin_step(self) -> None: ...
+
+
+class Monitor:
+    """Records a model's statistics step by step. `watch` makes one, and dropping it closes it."""
+
+    def __init__(self, recording: Recording, hooks: AttachedHooks) -> None:
+        self._recording = recording
+        self._schedule = recording.recorder.gate
+        self._hooks: AttachedHooks | None = hooks
+        self._named: Callable[[str, torch.Tensor], None] = NamedTap(
+            recording.recorder, hooks.model, ""
+        )
+        self._unfinished: int | None = None  # the step whose end was interrupted, if any
+        self._finalizer = weakref.finalize(
+            self, _when_dropped, recording, hooks.handles, weakref.ref(hooks.model)
         )
 
     def step(self) -> None:
         """Ends the step. It never waits for the device, and does nothing after `close`."""
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.step)()
-        recorder = self._recorder
-        if recorder.closed:
-            return
-        self._outlets.before_step_ends()
-        if self._parameters:
-            self._parameters.end_step()
-        for flag in recorder.loss_scale.end_step() if recorder.loss_scale else ():
-            if recorder.on:
-                self._skipped.record(flag)
-        recorder.end_step()
+        self._end_step(self._schedule.step + 1)
 
     def record(self, name: str, tensor: torch.Tensor) -> None:
         """Records any other tensor as the site `(name, "activation")`, also in compiled code.
@@ -71,7 +70,7 @@ class Monitor:
             raise TypeError(
                 f"record takes a name and a tensor, got {type(name)} and {type(tensor)}"
             )
-        if name in self._taken_names:
+        if self._hooks is not None and self._hooks.watches(Site(name, "activation")):
             raise ValueError(f"{name!r} is a watched module's name; record under another one")
         self._named(name, tensor)
 
@@ -81,50 +80,53 @@ class Monitor:
         `mode` is "train" or "eval". By default it is train, unless only eval has records.
         """
         check_mode(mode)
-        return self._recorder.history(mode)
+        return self._recording.history(mode)
 
     def gather(self, group: Any = None, mode: str | None = None) -> History:
         """All ranks' histories merged. A collective: every rank of `group` calls it and gets it."""
-        return distributed.gather(self.history, mode, group)
+        return gather(self.history, mode, group)
 
     def flush(self) -> None:
         """With a `path`, waits until all ended steps are safely on the disk, or warns."""
-        if not self._recorder.closed:
-            self._outlets.flush()
+        self._recording.flush()
 
     def subscribe(self, listener: Callable[[History], object]) -> None:
         """Has a background thread pass this rank's ended steps to `listener`, a few at a time.
 
-        That happens about every 15 seconds, and at `flush` and `close`. If it raises there is a
-        warning, and it gets those steps again.
+        That happens every 10 seconds, and at `flush` and `close`, which alone wait for it. If it
+        raises there is a warning, and it gets those steps again.
         """
-        if self._recorder.closed:
-            raise ValueError("this monitor is closed; call watch() again")
-        self._outlets.add(getattr(listener, "__qualname__", "a subscriber"), listener)
+        self._require_open()
+        self._recording.subscribe(listener)
 
     def state_dict(self) -> dict[str, int]:
-        """What to keep in a checkpoint. It flushes, so that the run is whole up to there."""
-        self.flush()
-        return {"version": _STATE_VERSION, "step": self._recorder.step}
+        """What to keep in a checkpoint. The run on the disk is then whole up to there."""
+        step, evaluations = self._recording.checkpoint()
+        state = {"version": _STATE_VERSION, "step": step}
+        return state | {"evaluations": evaluations} if evaluations else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continues from a checkpoint's step. Later steps on the disk move to `_superseded`."""
+        """Continues from a checkpoint. What came later is dropped, or on the disk set aside."""
         if not isinstance(state, Mapping) or "step" not in state:
             raise ValueError(f"expected what monitor.state_dict() returned, got {state!r}")
         if state.get("version", _STATE_VERSION) > _STATE_VERSION:
             raise ValueError(f"this state has version {state['version']}; upgrade layerscope")
-        if self._recorder.closed:
-            raise ValueError("this monitor is closed; call watch() again")
+        hooks = self._require_open()
         step = whole_number("step", state["step"], least=0)
-        self._outlets.resume(step)
-        self._recorder.go_to(step)
+        # A bare step, such as a trainer's, stands for the latest checkpoint in that step.
+        evaluations = None
+        if "version" in state or "evaluations" in state:
+            evaluations = whole_number("evaluations", state.get("evaluations", 0), least=0)
+        self._recording.rewind(step, evaluations)
+        hooks.begin_step()
 
     def close(self) -> None:
         """Removes every hook, and writes what is left. `history` still works."""
-        while self._handles:
-            self._handles.pop().remove()
-        if not self._recorder.closed:
-            self._outlets.close()
+        if self._hooks is not None:
+            remove_all(self._hooks.handles)
+        self._recording.close()
+        self._hooks, self._named = None, _record_nothing  # these two kept the model alive
+        self._finalizer.detach()
 
     def __enter__(self) -> Monitor:
         return self
@@ -135,6 +137,52 @@ class Monitor:
     def __reduce__(self) -> tuple[Any, ...]:
         """A model that holds its monitor, to call `record`, can be copied. No copy is watched."""
         return types.SimpleNamespace, (), {"record": NotCopied()}
+
+    def _end_step(self, next_step: int) -> None:
+        hooks, recording = self._hooks, self._recording
+        if hooks is None or recording.is_closed:
+            return
+        recording.claim_directory()
+        is_repeat = self._unfinished == self._schedule.step
+        self._unfinished = self._schedule.step
+        hooks.end_step(is_repeat)
+        recording.end_step(next_step)
+        hooks.begin_step()
+
+    def _require_open(self) -> AttachedHooks:
+        if self._hooks is None or self._recording.is_closed:
+            raise ValueError("this monitor is closed; call watch() again")
+        return self._hooks
+
+
+def advance(monitor: Monitor, step: int) -> None:
+    """Ends the open step if it is before `step`, for a trainer that keeps the count."""
+    if step > monitor._schedule.step:
+        monitor._end_step(step)
+
+
+def device_bytes(monitor: Monitor) -> int:
+    return monitor._recording.recorder.device_bytes
+
+
+def _record_nothing(name: str, tensor: torch.Tensor) -> None:
+    return None
+
+
+def _when_dropped(recording: Recording, handles: dict[object, Any], model: Any) -> None:
+    """A bare `watch(model, path=...)` goes on for as long as the model does."""
+    if recording.awaits_first_record and model() is not None and threading.main_thread().is_alive():
+        weakref.finalize(model(), _close, recording, handles)
+    else:
+        _close(recording, handles)
+
+
+def _close(recording: Recording, handles: dict[object, Any]) -> None:
+    remove_all(handles)
+    if is_worker_thread():  # the garbage collector ran on a thread that closing would wait for
+        threading.Thread(target=recording.close).start()
+    else:
+        recording.close()
 
 
 never_a_compiled_frame(Monitor.step, Monitor.record)

@@ -1,186 +1,242 @@
-"""The state that all hooks share: the step, whether it is recorded, and every device's rows."""
+"""What all hooks hand their tensors to: the schedule, and every device's rows."""
 
 from __future__ import annotations
 
-import dataclasses
 import threading
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import torch
+from torch import Tensor, nn
 
-from ..history import History, empty_history, last_eval_backward
+from ..data.sites import Site
+from ..hooks import shards
+from ..hooks.axes import ChannelAxes
+from ..hooks.listener import Source
+from ..hooks.model import Watched
+from ..hooks.scaling import LossScale
+from ..kernels import dispatch
 from ..kernels.binning import Binning
-from ..kernels.dispatch import RowWriter
 from ..kernels.gate import Unreadable
 from ..kernels.streams import streams_of
-from ..merging import merge
-from ..notices import warn
-from ..sites import Site
-from .batch import Batch, Owner
-from .catalog import Catalog
-from .channel_book import ChannelBook
-from .collector import Collector
-from .pool import Pool
-from .scaling import LossScale
+from ..kernels.torch_private import unobserved
+from ..kernels.whole import Call, call_all
+from ..notices import first_line, notify
+from .batch import Part, RowLabel
+from .device import Device
+from .pipeline import Pipeline
+from .schedule import Schedule
+from .shipment import Shipment
+from .site import Row, SiteWriter
+from .totals import TotalsByMode, TotalsLabel
+
+_TICKS_BETWEEN_TOTALS = 4
+
+
+class OpenStep(NamedTuple):
+    parts: list[Part]
+    channels: list[TotalsByMode]
+    """One entry for each device."""
 
 
 class Recorder:
+    """It is the hooks' listener. It does not keep the model alive.
+
+    Each change that an interrupt could tear is one `call_all`. The lock is for other threads.
+    """
+
     def __init__(
         self,
-        catalog: Catalog,
-        collector: Collector,
+        schedule: Schedule,
+        pipeline: Pipeline,
         binning: Binning,
-        every: int,
         buffer_bytes: int,
+        peers: shards.Peers,
         loss_scale: LossScale | None,
-        channels: ChannelBook | None,
+        axes: ChannelAxes | None,
     ) -> None:
-        self.catalog = catalog
-        self.binning = binning
+        self.gate = schedule
         self.loss_scale = loss_scale
-        self.channels = channels
-        self.step = 0
-        self.on = True
-        """Whether this step is recorded."""
-        self.awake = True
-        """False if hooks can return at once: the step is skipped, and no graph can be captured."""
-        self.closed = False
-        self._has_recorded = False
-        self._pools: dict[torch.device, Pool] = {}
-        self._every = every
-        self._buffer_bytes = buffer_bytes
-        self.collector = collector
+        self.lock = threading.RLock()
+        self.fired: dict[tuple[Site, str], None] = {}
+        """Each site and mode that has a row, in the order in which they got one."""
+        self._pipeline, self._binning, self._buffer_bytes = pipeline, binning, buffer_bytes
+        self._peers, self._axes = peers, axes
+        self._devices: dict[torch.device, Device] = {}
+        self._receivers: dict[Source, SiteWriter] = {}
         self._warned: set[Site] = set()
-        self._lock = threading.RLock()
+        self._ticks = 0
+        self._is_fetch_due = False  # the timer was due, and could not use the devices
+        pipeline.on_timer = self._on_timer
+
+    @property
+    def device_bytes(self) -> int:
+        return sum(device.nbytes for device in self._devices.values())
 
     def wanted(self) -> bool:
-        """Whether hooks must hand their tensors on, though the kernels may be switched off.
-
-        A graph must hold the kernels even if it is captured in a step that is skipped, and they
-        must have been loaded in the step before it.
+        """A graph must hold the kernels even if it is captured in a step that is skipped, and they
+        must have been loaded in a step before it.
         """
-        if self.on or not self.awake:
-            return self.on
-        return not self._has_recorded or any(p.streams.is_capturing() for p in self._pools.values())
+        gate = self.gate
+        if gate.on or not gate.awake:
+            return gate.on
+        return not gate.has_recorded or any(d.streams.is_capturing() for d in self._all_devices())
 
-    def pool(self, device: torch.device) -> Pool:
-        if device in self._pools:
-            return self._pools[device]
-        if streams_of(device).is_capturing():
-            raise Unreadable("a CUDA graph is being captured; run one warm-up step first")
-        # Room for both modes, on a warm-up stream and a capture stream.
-        page_rows = 4 * len(self.catalog.watched) + 64
-        with self._lock:
-            self._pools.setdefault(
-                device, Pool(device, self.binning, page_rows, self._buffer_bytes)
-            )
-            if self.channels:
-                self.channels.reserve(self._pools[device])
-            self._switch()
-            return self._pools[device]
-
-    def new_writer(self, owner: Owner, device: torch.device) -> RowWriter:
-        with self._lock:
-            if not self.catalog.fired:
-                self.catalog.learn_ranks()
-            self.catalog.fired[owner] = None
-            return self.pool(device).new_writer(owner)
-
-    def devices(self) -> list[torch.device]:
-        return list(self._pools)
-
-    def device_bytes(self) -> int:
-        return sum(pool.nbytes for pool in self._pools.values())
+    def receiver(self, source: Source) -> SiteWriter:
+        if source not in self._receivers:
+            loss_scale = self.loss_scale if source.site.kind == "gradient" else None
+            axes = self._axes if source.site.kind == "activation" else None
+            writer = SiteWriter(source, self, self._peers, loss_scale, axes)
+            self._receivers.setdefault(source, writer)
+        return self._receivers[source]
 
     def skip(self, site: Site, reason: str) -> None:
         if site not in self._warned:
             self._warned.add(site)
-            warn(f"skipping the {site.kind} of {site.name!r}: {reason}")
+            notify(f"skipping the {site.kind} of {site.name!r}: {reason}")
 
-    def end_step(self) -> None:
-        with self._lock:
-            self.collector.receive(self._advance())
+    def follow(self, watched: Watched, modules: Mapping[str, nn.Module]) -> None:
+        """Learns what is watched, at the start and whenever the model has changed."""
+        self._pipeline.watched = watched
+        if self._axes:
+            self._axes.learn(modules)
 
-    def send_ended_steps(self) -> None:
-        """From a timer, so that they reach the disk even if the training hangs."""
-        if self._lock.acquire(blocking=False):
+    def device(self, where: torch.device) -> Device:
+        with self.lock:
+            if where not in self._devices:
+                device = self._new_device(where)
+                self._commit({device: device.stamping(self.gate.step, self.gate.on)}, [])
+                self._devices[where] = device
+                self.gate.awake |= device.streams.can_capture
+            return self._devices[where]
+
+    def new_row(self, source: Source, replica_group: int | None, device: torch.device) -> Row:
+        label = RowLabel(source, shards.rank() if shards.is_running() else None, replica_group)
+        with self.lock:
+            self.fired[source.site, source.mode] = None
+            return Row(self.device(device), *self.device(device).new_row(label))
+
+    def new_totals(self, label: TotalsLabel, device: Device) -> Tensor:
+        with self.lock:
+            return device.new_totals(label)
+
+    def end_step(self, next_step: int) -> None:
+        """Never waits for a device."""
+        with self.lock:
+            gate = self.gate
+            self._renew_batches()
+            has_recorded = gate.has_recorded or gate.on
+            self._go_to(
+                next_step, has_recorded, lambda d: d.ending_step(gate.step) if gate.on else []
+            )
+            self._renew_batches()
+            if self._is_fetch_due:
+                self._fetch_for_timer()
+            self._pipeline.pass_on()
+
+    def restart_at(self, step: int, rewinding: Call) -> None:
+        """Drops the open step and the channel totals, together with the sinks' rollback."""
+        with self.lock:
+            self._go_to(step, self.gate.has_recorded, Device.clearing, rewinding)
+
+    def send_ended(self, totals_too: bool = True) -> None:
+        """Starts the ended steps on their way to the sinks."""
+        with self.lock:
+            for device in self._all_devices():
+                self._send_steps(device)
+            if totals_too and self._axes:
+                self._pipeline.send_totals(self._ship_totals(open_step=False))
+
+    def open_step(self) -> OpenStep:
+        """Waits for the devices."""
+        with self.lock:
+            rows = [device.ship_open_step(self.gate.step) for device in self._all_devices()]
+            totals = self._ship_totals(open_step=True)
+        parts = [part for shipment in rows for part in shipment.awaited().unpack()]
+        return OpenStep(parts, [shipment.awaited().unpack() for shipment in totals])
+
+    def stop(self) -> None:
+        """Switches hooks and kernels off for good. What has ended must have been sent."""
+        with self.lock:
+            self.gate.stop()
+            self._commit({device: device.stamping(0, False) for device in self._all_devices()}, [])
+            self._devices, self._receivers = {}, {}
+
+    def forget_parent(self) -> None:
+        """In a forked child. Another thread may have held the lock, and CUDA does not survive."""
+        self.lock = threading.RLock()
+        self._devices = {at: device for at, device in self._devices.items() if at.type == "cpu"}
+
+    def _all_devices(self) -> list[Device]:
+        return list(self._devices.values())
+
+    def _new_device(self, where: torch.device) -> Device:
+        if streams_of(where).is_capturing():
+            raise Unreadable("a CUDA graph is being captured; run one warm-up step first")
+        sites = self._pipeline.watched.sites
+        channels = None
+        if self._axes:  # room for both modes
+            names = [site.name for site in sites if site.kind == "activation"]
+            channels = 2 * self._axes.expected_total(names) + 4096
+            if kernels := dispatch.kernels_of(where):
+                kernels.load_channel_kernels()
+        # Room for both modes, on a warm-up stream and a capture stream.
+        return Device(where, self._binning, 4 * len(sites) + 64, self._buffer_bytes, channels)
+
+    def _go_to(
+        self, step: int, has_recorded: bool, work: Callable[[Device], list[Call]], *also: Call
+    ) -> None:
+        devices, on = self._all_devices(), self.gate.records(step)
+        with unobserved():
+            calls = {device: work(device) + device.stamping(step, on) for device in devices}
+        can_capture = any(device.streams.can_capture for device in devices)
+        self._commit(calls, [self.gate.going_to(step, has_recorded, can_capture), *also])
+
+    def _commit(self, on_devices: dict[Device, list[Call]], on_host: list[Call]) -> None:
+        busy = [device for device, calls in on_devices.items() if calls]
+        for device in busy:
+            device.order.begin(between_kernels=True)
+        try:
+            with unobserved():
+                call_all([call for device in busy for call in on_devices[device]] + on_host)
+        finally:
+            for device in busy:
+                device.order.end(between_kernels=True)
+
+    def _renew_batches(self) -> None:
+        for device in self._all_devices():
+            if device.needs_new_batch:
+                self._send_steps(device)
+                device.begin_batch()
+
+    def _send_steps(self, device: Device) -> None:
+        if shipment := device.ship_ended_steps():
+            self._pipeline.send_steps(shipment)
+
+    def _ship_totals(self, open_step: bool) -> list[Shipment[TotalsByMode]]:
+        shipments = []
+        for device in self._all_devices():
+            if device.totals:
+                with device.order.in_turn(between_kernels=open_step):
+                    shipments.append(device.totals.ship(open_step))
+        return shipments
+
+    def _on_timer(self) -> None:
+        """Steps then reach the disk even if the training hangs."""
+        if not self._pipeline.slow_sinks or not threading.main_thread().is_alive():
+            return
+        self._is_fetch_due = True
+        if self.lock.acquire(blocking=False):  # whoever holds it may be waiting for this thread
             try:
-                if not self.closed:
-                    self.collector.receive(self._ended_steps())
+                if all(device.streams.prepare_thread() for device in self._all_devices()):
+                    self._fetch_for_timer()
+                    self._pipeline.pass_on()
+            except Exception as error:
+                notify(f"could not fetch the latest steps in the background: {first_line(error)}")
             finally:
-                self._lock.release()
+                self.lock.release()
 
-    def drain(self) -> None:
-        """Waits until every ended step is on the host."""
-        with self._lock:
-            self.collector.drain(self._ended_steps())
-
-    def skip_to(self, step: int) -> None:
-        """Between steps, for a trainer whose own count has moved on by more than one."""
-        with self._lock:
-            self.step = max(self.step, step)
-            self._switch()
-
-    def go_to(self, step: int) -> None:
-        """Forgets `step` and those after it, which are about to be repeated."""
-        with self._lock:
-            self.drain()
-            for archive in self.collector.archives.values():
-                archive.drop_from(step)
-            self.step = step
-            self._switch()
-
-    def history(self, mode: str | None) -> History:
-        with self._lock:
-            open_step = [batch for pool in self._pools.values() for batch in pool.peek(self.step)]
-            self.drain()
-            parts = {name: archive.parts for name, archive in self.collector.archives.items()}
-            fired = list(self.catalog.fired)
-            channels = self.channels.read() if self.channels else {}
-        for batch in open_step:
-            batch.has_arrived(wait=True)
-            for part in self.collector.read(batch):
-                parts[part.mode].append(part)
-        mode = mode or ("eval" if parts["eval"] and not parts["train"] else "train")
-        # An empty part at the front sets the order, which no one device's part knows.
-        present = {site for part in parts[mode] for site in part}
-        order = tuple(owner.site for owner in fired if owner.mode == mode and owner.site in present)
-        front = dataclasses.replace(
-            empty_history(self.binning.bins, self.binning.range, mode), _sites=order
-        )
-        history = self.catalog.describe(merge([front, *parts[mode]]))
-        return dataclasses.replace(
-            history,
-            channels=channels.get(mode, {}),
-            _last_eval_backward=last_eval_backward(parts["eval"]),
-        )
-
-    def close(self) -> None:
-        """Ends the open step and moves everything to the host."""
-        with self._lock:
-            full = self._advance()
-            self.closed = True
-            self._switch()
-            self.collector.drain(full + self._ended_steps())
-            self.collector.close()
-            self._pools = {}
-
-    def _advance(self) -> list[Batch]:
-        pools = self._pools.values() if self.on else ()
-        full = [batch for pool in pools for batch in pool.end_step(self.step)]
-        self._has_recorded |= self.on
-        self.step += 1
-        self._switch()
-        return full
-
-    def _ended_steps(self) -> list[Batch]:
-        return [batch for pool in self._pools.values() for batch in pool.take()]
-
-    def _switch(self) -> None:
-        self.on = not self.closed and self.step % self._every == 0
-        can_capture = any(pool.streams.can_capture for pool in self._pools.values())
-        self.awake = self.on or (not self.closed and (can_capture or not self._has_recorded))
-        for pool in self._pools.values():
-            if self.channels:
-                pool.enable(self.step + 1 if self.on else 0)
-            elif pool.streams.can_capture:
-                pool.enable(int(self.on))
+    def _fetch_for_timer(self) -> None:
+        self._is_fetch_due = False
+        self._ticks += 1
+        self.send_ended(totals_too=self._ticks % _TICKS_BETWEEN_TOTALS == 0)

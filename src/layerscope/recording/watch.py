@@ -2,30 +2,33 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ..history import whole_number
+from ..data.history import whole_number
+from ..data.sites import checked_kinds
+from ..data.summary import Summary
+from ..hooks.attaching import remove_all
+from ..hooks.axes import ChannelAxes, ChannelChoice
+from ..hooks.model import ModelHooks, Watched
+from ..hooks.scaling import LossScale
+from ..hooks.selection import Selector
+from ..hooks.shards import Peers
 from ..kernels.binning import checked_binning
 from ..kernels.dispatch import require_kernels
-from ..sites import FROZEN, MODULE_KINDS, PARAMETER_KINDS, Site, checked_kinds
-from . import compiled
-from .catalog import Catalog
-from .channel_book import ChannelBook, ChannelChoice
-from .collector import Collector
-from .hooks import InputTap, NamedTap, OutputTap
+from .lifecycle import Recording
 from .monitor import Monitor
-from .outlets import Outlets
-from .parameters import ParameterTap
+from .pipeline import Pipeline
 from .recorder import Recorder
-from .scaling import LossScale
-from .selection import Selector, parameter_places, select, unwrapped
+from .run import Run
+from .schedule import Schedule
 
 
 def watch(
@@ -59,7 +62,7 @@ def watch(
             place, give the channels' dimension, or a dict of those by name or glob.
         path: A directory that every recorded step is written to, for `load`.
         buffer_bytes: Device memory for ended steps, which move to the host when it is full.
-        history_bytes: Host memory for each mode's history. Past it, the oldest steps merge.
+        history_bytes: Host memory for the history. Past it, the oldest steps merge.
 
     >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU())
     >>> with watch(model, nn.ReLU) as monitor:
@@ -68,64 +71,67 @@ def watch(
     >>> monitor.history()["1", "gradient"].mean
     array([1.])
     """
-    binning, kinds = checked_binning(bins, bins_range), checked_kinds(kinds)
-    every, buffer_bytes = whole_number("every", every), whole_number("buffer_bytes", buffer_bytes)
-    history_bytes = whole_number("history_bytes", history_bytes)
     optimizers, loss_scale = _checked_optimizers(optimizer), _checked_scaler(scaler)
-    chosen = select(model, modules)
-    catalog, places = _catalog(model, chosen, modules is None, kinds)
-
-    book = None if channels is False else ChannelBook(catalog, chosen, channels)
-    recorder = Recorder(
-        catalog, Collector(catalog, history_bytes), binning, every, buffer_bytes, loss_scale, book
-    )
-    outlets = Outlets(recorder, path, max(history_bytes // 2, 8 * buffer_bytes))
-
-    compiled.prepare()
-    for device in {x.device for x in itertools.chain(model.parameters(), model.buffers())}:
-        if device.type not in ("cpu", "meta"):
-            require_kernels(device)
-            recorder.pool(device)  # now, since the model's first run may be a graph's capture
-    handles = []
-    for name, module in chosen.items():
-        if "input" in kinds:
-            handles.append(InputTap(recorder, name).attach(module))
-        if "activation" in kinds or "gradient" in kinds:
-            handles.append(OutputTap(recorder, name).attach(module, kinds))
-    parameters = ParameterTap(recorder, places, kinds) if places else None
-    if parameters:
-        handles += parameters.attach(optimizers)
-    return Monitor(recorder, handles, NamedTap(recorder, ""), parameters, outlets)
+    hooks = ModelHooks(model, modules, checked_kinds(kinds))
+    settings = Settings(every, bins, bins_range, channels, path, buffer_bytes, history_bytes)
+    recording = new_recording(hooks.watched, Peers(hooks.model), loss_scale, settings)
+    recorder = recording.recorder
+    try:
+        hooks.attach(recorder, optimizers, loss_scale is not None, recorder.follow)
+        for device in {x.device for x in itertools.chain(model.parameters(), model.buffers())}:
+            if device.type not in ("cpu", "meta"):
+                require_kernels(device)
+                recorder.device(device)  # now, since the model's first run may be a graph's capture
+    except BaseException:
+        remove_all(hooks.handles)
+        recording.close()
+        raise
+    return Monitor(recording, hooks)
 
 
-def _catalog(
-    model: nn.Module, chosen: dict[str, nn.Module], whole_model: bool, kinds: Sequence[str]
-) -> tuple[Catalog, dict[str, tuple[nn.Module, str]]]:
-    places = {}
-    if set(kinds) & set(PARAMETER_KINDS):
-        places = parameter_places(model, None if whole_model else chosen.values())
-    watched = [Site(name, kind) for name in chosen for kind in kinds if kind in MODULE_KINDS]
-    watched += [Site(name, kind) for name in places for kind in kinds if kind in PARAMETER_KINDS]
-    if not watched:
-        raise ValueError(
-            f"the chosen modules have no parameters, so {', '.join(kinds)} has no site"
-        )
-    types = {name: type(module).__name__ for name, module in chosen.items()}
-    for name, (module, attribute) in places.items():
-        types[name] = "Parameter" if getattr(module, attribute).requires_grad else FROZEN
-    return Catalog(unwrapped(model), watched, types), places
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """The arguments of `watch` that do not depend on the model's framework, not yet checked."""
+
+    every: int
+    bins: int
+    bins_range: tuple[float, float]
+    channels: ChannelChoice
+    path: str | os.PathLike[str] | None
+    buffer_bytes: int
+    history_bytes: int
+
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> Settings:
+        return cls(**{field.name: arguments[field.name] for field in dataclasses.fields(cls)})
+
+
+def new_recording(
+    watched: Watched, peers: Peers, loss_scale: LossScale | None, settings: Settings
+) -> Recording:
+    binning = checked_binning(settings.bins, settings.bins_range)
+    schedule = Schedule(whole_number("every", settings.every))
+    buffer_bytes = whole_number("buffer_bytes", settings.buffer_bytes)
+    history_bytes = whole_number("history_bytes", settings.history_bytes)
+    axes = run = None
+    if settings.channels is not False:
+        names = {site.name: None for site in watched.sites if site.kind == "activation"}
+        if not names:
+            raise ValueError("channels are kept for activations; add 'activation' to kinds")
+        axes = ChannelAxes(settings.channels, names)
+    if settings.path is not None:
+        run = Run(settings.path, Summary.empty(binning.bins, binning.range))
+    pipeline = Pipeline(binning, history_bytes, watched)
+    recorder = Recorder(schedule, pipeline, binning, buffer_bytes, peers, loss_scale, axes)
+    return Recording(recorder, pipeline, run)
 
 
 def _checked_optimizers(optimizer: Any) -> list[Optimizer]:
-    given = (
-        []
-        if optimizer is None
-        else optimizer
-        if isinstance(optimizer, list | tuple)
-        else [optimizer]
-    )
+    if optimizer is None:
+        return []
+    given = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
     # Accelerate and Lightning wrap the optimizer that really steps.
-    inner = [getattr(one, "optimizer", one) for one in given]
+    inner: list[Any] = [getattr(one, "optimizer", one) for one in given]
     for one in inner:
         if not isinstance(one, Optimizer):
             raise TypeError(f"optimizer must be a torch.optim.Optimizer, got {type(one).__name__}")

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..channels import Channels
-from ..summary import Summary
+from ..data.channels import Channels
+from ..data.summary import Summary
 
 COUNTS = ("count", "nans", "pos_infs", "neg_infs", "zeros", "below", "above", "hist", "magnitudes")
 

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from ..bench import models, step_cost
-from ..history import History
+from ..data.history import History
+from ..kernels.dispatch import kernels_of
 from ..kernels.torch_private import occupy_stream
 from ..notices import first_line
 from ..recording.watch import watch
@@ -89,15 +90,17 @@ def cuda_graph(device: torch.device) -> str:
 def no_sync(device: torch.device) -> str:
     _require_gpu(device)
     model, batches = _setting(device)
-    # So small a buffer goes to the host at every other step.
-    with watch(model, channels=True, buffer_bytes=15_000) as monitor:
+    if kernels_of(device) is None:  # the fallback's many launches would fill the queue
+        batches = batches[:1]
+    # So small a buffer goes to the host at every step.
+    with watch(model, channels=True, buffer_bytes=1000) as monitor:
         for context in (contextlib.nullcontext(), without_waiting()):  # the first is the warm-up
             with context:
                 for x in batches:
                     _backward(model, x)
                     monitor.step()
             monitor.history()
-    return f"{_STEPS} steps were queued behind a busy device"
+    return "whole steps were queued behind a busy device"
 
 
 def cost(device: torch.device) -> str:
@@ -158,7 +161,7 @@ def _check_training(model: nn.Module, batches: Tensor, run: Callable[[Tensor], o
     plain = copy.deepcopy(model)
     with watch(model, every=2) as monitor:
         for x in batches:
-            model.zero_grad()
+            model.zero_grad(set_to_none=False)  # a replay cannot assign new gradients
             run(x)
             monitor.step()
     _assert_history(monitor.history(), _seen_by_plain_hooks(plain, batches))

@@ -1,93 +1,90 @@
-"""One rank's files in a run directory."""
+"""One rank's files in a run directory. It is a sink; see recording/sinks.py."""
 
 from __future__ import annotations
 
-import os
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable
 from pathlib import Path
 
-from ..channels import Channels
-from ..history import History
-from ..merging import merge
-from ..notices import first_line, warn
-from ..sites import Site
-from ..summary import Summary, require_same_edges
-from . import channel_files, parquet
+from ..data.checkpoints import Checkpoint, Position
+from ..data.history import History
+from ..data.merging import merge
+from . import channel_files, parquet, rewinding
 
-_FULL_FILE = 1 << 15  # sites times steps
+_FULL_FILE = 1 << 14  # sites times steps
 
 
 class RunDirectory:
-    """The newest file is rewritten as it grows, so that a slow run leaves few files."""
+    """The newest file is rewritten as it grows, so that a slow run leaves few files.
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).absolute()
-        self.path.mkdir(parents=True, exist_ok=True)
-        if not os.access(self.path, os.W_OK):
-            raise PermissionError(f"cannot write a run to {self.path}")
-        self._rank = self._next_number = 0
-        self._token = secrets.token_hex(3)
+    If a call raises, it may be made again. A directory that has been removed is made again too.
+    """
+
+    def __init__(self, path: Path, rank: int, world_size: int, tell: Callable[[str], None]) -> None:
+        self._path, self._rank, self._world_size, self._tell = path, rank, world_size, tell
+        self._next_number = 0
+        self._token = secrets.token_hex(3)  # a new one begins at each rollback
         self._growing: dict[str, tuple[Path, History]] = {}
+        self._steps: dict[str, range] = {}  # by mode, around those written since then
 
-    def start(self, rank: int) -> None:
-        self._rank = rank
-        if any(found == rank for found, _, _ in parquet.run_files(self.path)):
-            raise FileExistsError(
-                f"{self.path} already holds a run. Give a new path, or continue that run: call "
-                "monitor.load_state_dict(state) before the first step"
-            )
+    def write(self, history: History) -> None:
+        if history:
+            self._append(history)
+        if history.channels:
+            name = channel_files.file_name(self._rank, history.mode, self._token)
+            file = self._folder(channel_files.FOLDER) / name
+            channel_files.write(file, history.channels, self._steps.get(history.mode, range(0)))
 
-    def resume(self, step: int, rank: int, world_size: int, like: Summary) -> None:
-        """Sets aside the steps from `step` on, which the job is about to repeat.
+    def checkpoint(self, checkpoint: Checkpoint) -> None:
+        step = checkpoint.position.step
+        for mode, totals in checkpoint.channels.items():
+            has_open_step = mode == "eval" and checkpoint.evaluation is not None
+            file = self._checkpoint_file(mode, checkpoint.position)
+            first = min(self._steps[mode].start, step) if mode in self._steps else step
+            channel_files.write(file, totals, range(first, step + 1 if has_open_step else step))
+        if checkpoint.evaluation is not None:
+            file = self._checkpoint_file(rewinding.EVALUATION, checkpoint.position)
+            parquet.write(file, checkpoint.evaluation, self._rank)
 
-        Rank 0 does so too for ranks that the job no longer has.
-        """
-        self._rank, self._growing = rank, {}
-        ranks = {found for found, _, _ in parquet.run_files(self.path)}
-        for own in (r for r in ranks if r == rank or (rank == 0 and r >= world_size)):
-            channel_files.set_back(self.path, own, step)
-        for found, number, file in parquet.run_files(self.path):
-            if found != rank and not (rank == 0 and found >= world_size):
-                continue
-            self._next_number = max(self._next_number, number + 1)
-            try:
-                outline = parquet.read_outline(file)
-                require_same_edges(outline._table, like)
-                if outline.steps[-1] >= step:
-                    self._set_aside(file, step, found)
-            except parquet.DAMAGE as error:
-                warn(f"leaving {file} as it is, since it is damaged: {first_line(error)}")
+    def flush(self) -> None:
+        """Later steps go to new files."""
+        self._growing = {}
 
-    def append(self, history: History) -> None:
-        """If it raises, nothing of `history` was written."""
+    def rewind(self, position: Position) -> None:
+        """Rank 0 does it too for the ranks that the job no longer has."""
+        self._growing, self._steps, self._token = {}, {}, secrets.token_hex(3)
+        files = parquet.run_files(self._folder())
+        ranks = {self._rank}
+        if self._rank == 0:
+            ranks |= {rank for rank, _, _ in files if rank >= self._world_size}
+        for rank in ranks:
+            rewinding.rewind(self._path, rank, position, self._tell)
+        numbers = (n for rank, n, _ in parquet.run_files(self._path) if rank == self._rank)
+        self._next_number = max(numbers, default=-1) + 1
+
+    def close(self) -> None:
+        self.flush()
+
+    def _append(self, history: History) -> None:
+        folder = self._folder()
         if history.mode in self._growing:
             file, before = self._growing[history.mode]
             history = merge([before, history])
         else:
-            file = self.path / parquet.file_name(self._rank, self._next_number, self._token)
+            file = folder / parquet.file_name(self._rank, self._next_number, self._token)
             self._next_number += 1
         parquet.write(file, history, self._rank)
         self._growing[history.mode] = file, history
         if len(history.steps) * len(history) >= _FULL_FILE:
             del self._growing[history.mode]
+        first, stop = int(history.steps[0]), int(history.last_steps[-1]) + 1
+        before_now = self._steps.get(history.mode, range(first, stop))
+        self._steps[history.mode] = range(min(before_now.start, first), max(before_now.stop, stop))
 
-    def write_channels(self, mode: str, channels: Mapping[Site, Channels]) -> None:
-        channel_files.write(self.path, self._rank, self._token, mode, channels)
+    def _checkpoint_file(self, content: str, position: Position) -> Path:
+        name = rewinding.checkpoint_name(self._rank, content, self._token, position)
+        return self._folder(rewinding.CHECKPOINTS) / name
 
-    def seal(self) -> None:
-        """Later steps go to new files."""
-        self._growing = {}
-
-    def _set_aside(self, file: Path, step: int, rank: int) -> None:
-        history = parquet.read(file)
-        aside = self.path / "_superseded"
-        aside.mkdir(exist_ok=True)
-        # With this suffix, a recursive glob for Parquet files does not count these steps again.
-        parquet.write(
-            aside / f"{file.stem}-from{step}.pq", history.select(steps=(step, None)), rank
-        )
-        if history.steps[0] < step:
-            parquet.write(file, history.select(steps=(0, step)), rank)
-        else:
-            file.unlink()
+    def _folder(self, name: str = "") -> Path:
+        (self._path / name).mkdir(parents=True, exist_ok=True)
+        return self._path / name

@@ -12,10 +12,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ..data.history import History, empty_history
+from ..data.sites import Site
+from ..data.summary import COUNTS, FAULT_RANK, HISTOGRAMS, MOMENTS, Array, blank, note_rank
 from ..files import write_atomically
-from ..history import History, empty_history
-from ..sites import Site
-from ..summary import COUNTS, FAULT_RANK, HISTOGRAMS, MOMENTS, Array, blank, note_rank
 
 VERSION = 1
 DAMAGE = (
@@ -49,8 +49,13 @@ def run_files(folder: Path) -> list[tuple[int, int, Path]]:
     return sorted((int(match[1]), int(match[2]), path) for match, path in found if match)
 
 
+def rank_of(file: Path) -> int:
+    """The names of all of a run's files begin with it."""
+    return int(file.name.partition("-")[0].removeprefix("rank"))
+
+
 def as_table(history: History) -> pa.Table:
-    return pa.table({name: _to_arrow(values) for name, values in history._long_columns().items()})
+    return pa.table({name: _to_arrow(values) for name, values in history.long_columns().items()})
 
 
 def write(path: Path, history: History, rank: int) -> None:
@@ -58,16 +63,16 @@ def write(path: Path, history: History, rank: int) -> None:
     table = table.add_column(0, "rank", pa.array(np.full(len(table), rank, np.int32)))
     description = {
         "rank": rank,
-        "names_rank": bool(history._table._fields[FAULT_RANK].any()),
+        "names_rank": bool(history.table.fields[FAULT_RANK].any()),
         "mode": history.mode,
-        "bins": history._table.bins,
-        "bins_range": history._table.bins_range,
+        "bins": history.table.bins,
+        "bins_range": history.table.bins_range,
         "steps": history.steps.tolist(),
         "last_steps": history.last_steps.tolist(),
-        "sites": history._sites,
+        "sites": history.sites,
         "silent": history.silent,
         "module_types": dict(history.module_types),
-        "replica_groups": [history._replica_groups.get(site) for site in history],
+        "replica_groups": [history.replica_groups.get(site) for site in history],
     }
     write_table(path, table, description)
 
@@ -123,9 +128,7 @@ def read(path: Path) -> History:
     with file:
         table = file.read()
     history = _outline(description)
-    cells = blank(
-        (len(history.steps), len(history)), history._table.bins, history._table.bins_range
-    )
+    cells = blank((len(history.steps), len(history)), history.table.bins, history.table.bins_range)
     rows = np.searchsorted(history.steps, table["step"].to_numpy())
     index = rows, _site_columns(table, history)
     history.skipped[rows] = table["skipped"].to_numpy()
@@ -135,14 +138,14 @@ def read(path: Path) -> History:
     }
     stored["finite"] = stored["count"] - stored["nans"] - stored["pos_infs"] - stored["neg_infs"]
     for name in COUNTS:
-        cells._fields[name][index] = (
+        cells.fields[name][index] = (
             stored[name].reshape(len(rows), -1) if name in HISTOGRAMS else stored[name]
         )
     for name in MOMENTS:
-        cells._fields[name][index] = np.where(stored["finite"], stored[name], 0)
+        cells.fields[name][index] = np.where(stored["finite"], stored[name], 0)
     if description["rank"] or description["names_rank"]:
         note_rank(cells, description["rank"])
-    return dataclasses.replace(history, _table=cells)
+    return dataclasses.replace(history, table=cells)
 
 
 def _outline(description: dict[str, Any]) -> History:
@@ -151,13 +154,13 @@ def _outline(description: dict[str, Any]) -> History:
     lo, hi = description["bins_range"]
     return dataclasses.replace(
         empty_history(description["bins"], (lo, hi), description["mode"]),
-        _sites=sites,
+        sites=sites,
         steps=np.array(description["steps"], np.int64),
         last_steps=np.array(description["last_steps"], np.int64),
         skipped=np.zeros(len(description["steps"]), bool),
-        _watched=sites + tuple(map(Site._make, description["silent"])),
+        watched=sites + tuple(map(Site._make, description["silent"])),
         module_types=description["module_types"],
-        _replica_groups={site: group for site, group in groups if group is not None},
+        replica_groups={site: group for site, group in groups if group is not None},
     )
 
 
@@ -168,7 +171,7 @@ def _site_columns(table: pa.Table, history: History) -> Array:
     kind_list = kinds.dictionary.to_pylist()
     lookup = np.array(
         [
-            [history._columns.get((name, kind), len(history)) for kind in kind_list]
+            [history.columns.get((name, kind), len(history)) for kind in kind_list]
             for name in names.dictionary.to_pylist()
         ]
     )

@@ -11,11 +11,21 @@ from typing import Literal
 
 import numpy as np
 
-from ..history import History, Steps, check_mode, in_steps, last_eval_backward, whole_number
-from ..merging import ReplicaFilter, absorb, entries, room_for
+from ..data.history import (
+    History,
+    Steps,
+    check_mode,
+    entries,
+    in_steps,
+    last_eval_backward,
+    whole_number,
+)
+from ..data.ranks import RankMerger
+from ..data.sites import Names, Site, chosen_sites, suggestion
+from ..data.summary import blank
+from ..files import local_path
+from ..memory import memory_limit
 from ..notices import report_damage
-from ..sites import Names, Site, chosen_sites, suggestion
-from ..summary import blank
 from . import channel_files, parquet
 
 _AUTO_BYTES = 1 << 30
@@ -50,10 +60,11 @@ def load(
     array([2, 4])
     """
     check_mode(mode)
-    outlines = _outlines(Path(path), rank)
+    path = local_path(path)
+    outlines = _outlines(path, rank)
     mode = mode or ("train" if any(o.mode == "train" for o in outlines.values()) else "eval")
     first = next(iter(outlines.values()))
-    everything = dict.fromkeys(site for outline in outlines.values() for site in outline._watched)
+    everything = dict.fromkeys(site for outline in outlines.values() for site in outline.watched)
     wanted = set(chosen_sites(everything, name, kind))
     if not wanted:
         hint = suggestion(str(name), (site.name for site in everything))
@@ -68,16 +79,15 @@ def load(
     nothing = dataclasses.replace(
         _narrowed(first, set(), (0, 0)),
         mode=mode,
-        _watched=tuple(filter(wanted.__contains__, everything)),
+        watched=tuple(filter(wanted.__contains__, everything)),
     )
     parts = [nothing, *outlines.values()]
-    merged = room_for(parts, _fitting_window(parts, window))
+    merger = RankMerger(parts, _fitting_window(parts, window))
 
     # In the order of steps, so that what is remembered about replicas can be forgotten again.
     files = sorted(
         (f for f, o in outlines.items() if o and len(o.steps)), key=lambda f: outlines[f].steps[0]
     )
-    replicas = ReplicaFilter()
     for file in progress(files):
         try:
             part = parquet.read(file)
@@ -85,15 +95,14 @@ def load(
             report_damage(file, error)
             continue
         planned = outlines[file]  # a live run's newest file may have grown since
-        part = part._take(
+        part = part.take(
             np.isin(part.steps, planned.steps), np.array([site in planned for site in part])
         )
-        replicas.forget_before(int(planned.steps[0]))
-        replicas.erase_replicas(part)
-        absorb(merged, part)
-    channels = channel_files.read_run(Path(path), rank, mode)
+        merger.forget_before(int(planned.steps[0]))
+        merger.add_file(part, parquet.rank_of(file))
+    channels = channel_files.read_run(path, rank, mode)
     kept = {site: totals for site, totals in channels.items() if site in wanted}
-    return dataclasses.replace(merged._pruned(), channels=kept, _last_eval_backward=stray)
+    return dataclasses.replace(merger.result().pruned(), channels=kept, last_eval_backward=stray)
 
 
 def facts(path: Path) -> dict[str, object]:
@@ -110,7 +119,7 @@ def facts(path: Path) -> dict[str, object]:
         "steps": f"{min(p.steps[0] for p in parts)} to {max(p.last_steps[-1] for p in parts)}",
         "sites": len(sites),
         "kinds": sorted({site.kind for site in sites}),
-        "bins": f"{first._table.bins} over {first._table.bins_range}",
+        "bins": f"{first.table.bins} over {first.table.bins_range}",
     }
 
 
@@ -138,13 +147,13 @@ def _outlines(folder: Path, rank: int | None) -> dict[Path, History]:
         except parquet.DAMAGE as error:
             report_damage(file, error)
             continue
-        like = shared.setdefault((outline._sites, outline._watched), outline)
+        like = shared.setdefault((outline.sites, outline.watched), outline)
         outlines[file] = dataclasses.replace(
             outline,
-            _sites=like._sites,
-            _watched=like._watched,
+            sites=like.sites,
+            watched=like.watched,
             module_types=like.module_types,
-            _replica_groups={},
+            replica_groups={},
         )
     if not outlines:
         raise ValueError(f"every file of the run in {folder} is damaged")
@@ -153,18 +162,22 @@ def _outlines(folder: Path, rank: int | None) -> dict[Path, History]:
 
 def _narrowed(outline: History, sites: set[Site], steps: Steps) -> History:
     kept = in_steps(outline.steps, steps)
-    if not sites.issuperset(outline._sites):
+    if not sites.issuperset(outline.sites):
         outline = dataclasses.replace(
-            outline, _sites=tuple(filter(sites.__contains__, outline._sites))
+            outline, sites=tuple(filter(sites.__contains__, outline.sites))
         )
     return dataclasses.replace(
-        outline, steps=outline.steps[kept], last_steps=outline.last_steps[kept], _watched=()
+        outline,
+        steps=outline.steps[kept],
+        last_steps=outline.last_steps[kept],
+        skipped=outline.skipped[kept],
+        watched=(),
     )
 
 
 def _fitting_window(parts: list[History], window: int | str) -> int:
-    row = blank((), parts[0]._table.bins, parts[0]._table.bins_range)
-    entry_bytes = sum(values.nbytes for values in row._fields.values()) * len(
+    row = blank((), parts[0].table.bins, parts[0].table.bins_range)
+    entry_bytes = sum(values.nbytes for values in row.fields.values()) * len(
         {site for part in parts for site in part}
     )
 
@@ -177,7 +190,7 @@ def _fitting_window(parts: list[History], window: int | str) -> int:
     if window == "auto":
         return fitting
     window = whole_number("window", window)
-    if size(window) > 0.75 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+    if size(window) > 0.75 * memory_limit():
         raise MemoryError(
             f"this run would take {size(window) / 2**30:.0f} GiB of memory; choose sites or steps, "
             f"or pass window={fitting}"

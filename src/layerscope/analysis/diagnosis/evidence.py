@@ -7,9 +7,9 @@ from functools import cached_property
 
 import numpy as np
 
-from ...history import History
-from ...sites import shown
-from ...summary import Array, share
+from ...data.history import History
+from ...data.sites import shown
+from ...data.summary import Array, share
 from .findings import Finding
 
 
@@ -18,11 +18,11 @@ class Evidence:
         self.history = history.select(kind=kind)
         self.kind = kind
         self.is_cut_short = is_cut_short  # by a NaN or Inf
-        self.table = self.history._table
+        self.table = self.history.table
         self.steps = history.steps
         self.names = [site.name for site in self.history]
         self.types = [history.module_types.get(name, "") for name in self.names]
-        self.channels = [history.channels.get(site) for site in self.history._sites]
+        self.channels = [history.channels.get(site) for site in self.history.sites]
         # A skipped step's gradients were not used.
         self.usable = self.table.count > 0
         if "gradient" in kind or kind == "update":
@@ -52,9 +52,9 @@ class Evidence:
         others = tuple(self.names[other] for other in also if other != column)
         if others:
             listed = ", ".join(map(shown, others[:3]))
-            message += (
-                f" Also affected: {listed}{f' and {len(others) - 3} more' * (len(others) > 3)}."
-            )
+            if len(others) > 3:
+                listed += f" and {len(others) - 3} more"
+            message += f" Also affected: {listed}."
         return Finding(
             code, severity, self.names[column], self.kind, int(self.steps[entry]), message, others
         )

@@ -64,7 +64,13 @@ class Thresholds:
 
     def __post_init__(self) -> None:
         for name, value in dataclasses.asdict(self).items():
-            if not (isinstance(value, int | float) and 0 < value <= math.inf):
+            if isinstance(value, bool) or not (
+                isinstance(value, int | float) and 0 < value <= math.inf
+            ):
                 raise ValueError(f"{name} must be a positive number, got {value!r}")
+            if name == "patience" and value < math.inf:
+                if value != int(value):
+                    raise ValueError(f"{name} must be a whole number of steps, got {value!r}")
+                object.__setattr__(self, name, int(value))
             if name in ("dead_share", "dead_channels", "underflow_share") and 1 < value < math.inf:
                 raise ValueError(f"{name} is a share, at most 1, or inf for never; got {value!r}")

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...history import History
-from ...sites import FORWARD_KINDS, shown
-from ...summary import FAULT_RANK, Array
+from ...data.history import History
+from ...data.sites import FORWARD_KINDS, shown
+from ...data.summary import FAULT_RANK, Array
 from .findings import Finding, Thresholds
 
 # Given finite values, the backward of these does not give NaN, so it was made behind them.
@@ -22,7 +22,7 @@ _HARMLESS = re.compile(
 
 def _new_negative_infinities(history: History) -> Array:
     """Entries by sites: the first -Inf of a forward site that had run without any."""
-    table, is_forward = history._table, np.array([s.kind in FORWARD_KINDS for s in history])
+    table, is_forward = history.table, np.array([s.kind in FORWARD_KINDS for s in history])
     has = table.neg_infs > 0
     return has & (has.cumsum(axis=0) == 1) & ((table.count > 0).cumsum(axis=0) > 1) & is_forward
 
@@ -30,12 +30,12 @@ def _new_negative_infinities(history: History) -> Array:
 def harmless_so_far(history: History, limits: Thresholds) -> Iterator[Finding]:
     """A -Inf that led to no NaN. Within the first few records it is taken for a padding mask."""
     new = _new_negative_infinities(history) & (
-        (history._table.count > 0).cumsum(axis=0) > limits.patience
+        (history.table.count > 0).cumsum(axis=0) > limits.patience
     )
     if new.any():
         entry, column = np.argwhere(new)[0]
-        name, kind = history._sites[column]
-        also = (history._sites[other].name for other in np.flatnonzero(new[entry])[1:])
+        name, kind = history.sites[column]
+        also = (history.sites[other].name for other in np.flatnonzero(new[entry])[1:])
         message = (
             f"The {kind} of {shown(name)} first had -Inf {_when(history, entry)}, though no NaN "
             "followed. Unless that is a mask, look there for a log of 0 or an overflow."
@@ -53,9 +53,9 @@ def _when(history: History, entry: int) -> str:
 def _blind_spots(history: History, entry: int) -> str:
     """What this history lacks that could hide an earlier origin."""
     after, first = history.last_steps[entry - 1] + 1 if entry else 0, history.steps[entry]
-    text = f" It may have begun from step {after} on, which this history lacks." * bool(
-        after < first
-    )
+    text = ""
+    if after < first:
+        text += f" It may have begun from step {after} on, which this history lacks."
     if not any(site.kind in FORWARD_KINDS for site in history):
         text += " This history has no activations, so it may come from the forward pass."
     return text
@@ -63,7 +63,7 @@ def _blind_spots(history: History, entry: int) -> str:
 
 def first_non_finite(history: History, limits: Thresholds) -> tuple[Finding, int] | None:
     """The finding and its entry. In execution order, the first faulty site is the cause."""
-    table, kinds = history._table, np.array([site.kind for site in history])
+    table, kinds = history.table, np.array([site.kind for site in history])
     is_forward = np.isin(kinds, FORWARD_KINDS)
     # -Inf in the forward pass is what a mask looks like.
     faulty = table.nans + table.pos_infs + table.neg_infs * ~is_forward > 0
@@ -81,16 +81,18 @@ def first_non_finite(history: History, limits: Thresholds) -> tuple[Finding, int
         entry = earliest + int(new[earliest:].any(axis=1).argmax())
     faulty[entry] |= new[entry]
     column, *rest = np.flatnonzero(faulty[entry]).tolist()
-    site, cell = history._sites[column], table[entry, column]
+    site, cell = history.sites[column], table[entry, column]
 
-    first, rank = history.steps[entry], int(cell._fields[FAULT_RANK]) - 1
-    when = _when(history, entry) + f" on rank {rank}" * (rank >= 0)
+    first, rank = history.steps[entry], int(cell.fields[FAULT_RANK]) - 1
+    when = _when(history, entry)
+    if rank >= 0:
+        when += f" on rank {rank}"
     counts = " and ".join(
         f"{n:,} {what}" for n, what in ((cell.nans, "NaN"), (cell.infs, "Inf")) if n
     )
     before = [
         s
-        for s, n in zip(history._sites[:column], table.count[entry], strict=False)
+        for s, n in zip(history.sites[:column], table.count[entry], strict=False)
         if n and s.kind == site.kind
     ]
     name, story = _story(
@@ -101,7 +103,7 @@ def first_non_finite(history: History, limits: Thresholds) -> tuple[Finding, int
         f"{counts} among {cell.count:,} values",
     )
     also = tuple(
-        dict.fromkeys(history._sites[c].name for c in rest if history._sites[c].name != name)
+        dict.fromkeys(history.sites[c].name for c in rest if history.sites[c].name != name)
     )
     message = f"The first NaN or Inf arose {when}, {story}{_blind_spots(history, entry)}"
     if history.skipped[entry] and stuck[entry] and site.kind not in FORWARD_KINDS:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...summary import LOWEST_MAGNITUDE, share
+from ...data.summary import LOWEST_MAGNITUDE, share
 from .evidence import Evidence
 from .findings import Finding, Thresholds
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from ...history import History
-from ...sites import shown
+from ...data.history import History
+from ...data.sites import shown
 from .findings import Finding, Thresholds
 
 _HAS_WEIGHTS = re.compile(r"Linear|Conv.*|Embedding|LSTM|GRU|RNN")
@@ -71,7 +71,7 @@ def _gradients(history: History) -> Iterator[Finding]:
     ]
     if names:
         *others, last = names  # the cut is behind the last of them
-        before = f", nor {len(others)} more layers with weights" * bool(others)
+        before = f", nor {len(others)} more layers with weights" if others else ""
         message = (
             f"No gradient reached {shown(last)}{before}. Unless that is frozen, look behind it "
             "for detach() or no_grad(), and check that backward() is called."
@@ -83,10 +83,10 @@ def _gradients(history: History) -> Iterator[Finding]:
 
 def _left_in_eval_mode(history: History, limits: Thresholds) -> Iterator[Finding]:
     last = int(history.last_steps[-1])
-    if history._last_eval_backward >= last + limits.patience:
+    if history.last_eval_backward >= last + limits.patience:
         message = (
             f"The records in train mode end at step {last}, but backward passes go on in eval mode "
-            f"until step {history._last_eval_backward}. Is model.train() missing after a "
+            f"until step {history.last_eval_backward}. Is model.train() missing after a "
             "validation? Those steps are in the history of mode 'eval', and are not judged here."
         )
-        yield Finding("silent", "warning", *history._sites[0], last + 1, message)
+        yield Finding("silent", "warning", *history.sites[0], last + 1, message)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...summary import Array
+from ...data.summary import Array
 from .evidence import Evidence, earliest, lasting_since
 from .findings import Finding, Thresholds
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...sites import shown
-from ...summary import Array
+from ...data.sites import shown
+from ...data.summary import Array
 from .evidence import Evidence, lasting_since
 from .findings import Finding, Thresholds
 
@@ -120,7 +120,7 @@ def spikes(seen: Evidence, limits: Thresholds) -> Iterator[Finding]:
                 )
             previous = entry
     for column, ((entry, affected, recent), *later) in origins.items():
-        again = f", and {len(later)} more times later" * bool(later)
+        again = f", and {len(later)} more times later" if later else ""
         message = (
             f"The {seen.kind} of {seen.called(column)} spiked at step {seen.steps[entry]}{again}: "
             f"its RMS was {rms[entry, column]:.3g} "
@@ -130,7 +130,8 @@ def spikes(seen: Evidence, limits: Thresholds) -> Iterator[Finding]:
         # In language models a few massive activations come and go with the text and with dropout.
         cell = seen.table[entry, column]
         is_few = cell.count >= 4096 and (cell.absmax / cell.rms) ** 2 > 0.05 * cell.count
-        message += " A handful of values make up most of it." * bool(is_few)
+        if is_few:
+            message += " A handful of values make up most of it."
         yield seen.finding(
             "spike", "info" if is_few else "warning", column, entry, message, affected
         )

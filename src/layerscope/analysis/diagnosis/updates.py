@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 
-from ...sites import FROZEN, shown
+from ...data.sites import FROZEN, shown
 from .evidence import Evidence, lasting_since
 from .findings import Finding, Thresholds
 

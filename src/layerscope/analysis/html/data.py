@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ...history import History
-from ...summary import Array, share
+from ...data.history import History
+from ...data.summary import Array, share
 from ..choice import at_most, needs_magnitudes
 
 # Sites times entries, for all runs of a report together. They keep the file under 20 MB.
@@ -22,12 +22,12 @@ def packed_run(history: History, label: str, runs: int) -> dict[str, Any]:
     sites = max(len(history), 1) * runs
     curves = at_most(history, int(np.clip(_CURVE_CELLS // sites, 4, 2000)))
     coarse = at_most(
-        curves, int(np.clip(_HISTOGRAM_CELLS * 104 // (history._table.bins + 64) // sites, 1, 300))
+        curves, int(np.clip(_HISTOGRAM_CELLS * 104 // (history.table.bins + 64) // sites, 1, 300))
     )
-    table = curves._table
+    table = curves.table
     peak = table.rms
     if len(curves.steps) < len(history.steps):
-        peak = np.fmax.reduceat(history._table.rms, np.searchsorted(history.steps, curves.steps))
+        peak = np.fmax.reduceat(history.table.rms, np.searchsorted(history.steps, curves.steps))
     series = {
         "rms": peak,
         "mean": table.mean,
@@ -38,7 +38,7 @@ def packed_run(history: History, label: str, runs: int) -> dict[str, Any]:
     }
     with np.errstate(over="ignore"):
         floats = {name: _encoded(values.T.astype("<f4")) for name, values in series.items()}
-    counts = coarse._table
+    counts = coarse.table
     return {
         "label": label,
         "mode": history.mode,

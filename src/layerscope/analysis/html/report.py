@@ -11,8 +11,8 @@ from string import Template
 
 from plotly.offline import get_plotlyjs
 
-from ...files import write_atomically
-from ...history import History
+from ...data.history import History
+from ...files import local_path, write_atomically
 from ..choice import require_records
 from ..diagnosis.diagnose import diagnose
 from ..diagnosis.findings import Thresholds
@@ -45,7 +45,7 @@ def report(
         plotly=get_plotlyjs(),
         runs=json.dumps(runs).replace("<", "\\u003c"),  # so that no name can end the script
     )
-    target = Path(path)
+    target = local_path(path)
     target.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(target, lambda draft: draft.write_text(page, "utf-8"), durable=False)
     return target

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...hooks.attaching import NotCopied, add_hook
+from ...hooks.containers import tensors_in
+from ...hooks.gradients import on_gradient, on_gradient_in_any_shape
 from ...kernels.torch_private import after_this_backward_pass
-from ...recording.gradients import on_gradient
-from ...recording.hooks import NotCopied
-from ...recording.structure import tensors_in
 
 Gradients = tuple[Tensor | None, ...]
 Function = Callable[[nn.Module, Gradients, Gradients], Gradients | None]
@@ -30,9 +30,9 @@ class BackwardHook(NotCopied):
         self.function: Function | None = function
         self._with_inputs = with_inputs
         self._running: dict[int, list[_Call]] = {}  # by thread
-        self._handles = [module.register_forward_hook(self, always_call=True)]
+        self._handles = [add_hook(module, self, always_call=True)]
         if with_inputs:
-            self._handles.append(module.register_forward_pre_hook(self))
+            self._handles.append(add_hook(module, self, before=True))
 
     def remove(self) -> None:
         self.function = None
@@ -70,7 +70,7 @@ class _Call:
                 in_place = getattr(self._module, "inplace", False) and x.grad_fn is not None
                 views[index] = x if in_place else x.view_as(x)
                 receiver = functools.partial(self._receive, "input", index)
-                self._expected["input"] += bool(on_gradient(views[index], args, receiver))
+                self._expected["input"] += bool(on_gradient(views[index], receiver))
         return tuple(views)
 
     def listen_to_outputs(self, output: Any, args: Any, any_shape: bool) -> None:
@@ -83,7 +83,11 @@ class _Call:
         for index, x in enumerate(outputs):
             if x is not None:
                 receiver = functools.partial(self._receive, "output", index)
-                self._expected["output"] += bool(on_gradient(x, others, receiver, any_shape))
+                if any_shape:
+                    handles = on_gradient_in_any_shape(x, others, receiver)
+                else:
+                    handles = on_gradient(x, receiver)
+                self._expected["output"] += bool(handles)
 
     def _receive(self, side: str, index: int, gradient: Tensor | None) -> Tensor | None:
         self._arrived[side, index] = gradient

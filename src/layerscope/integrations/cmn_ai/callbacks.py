@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from ...history import History, check_mode, empty_history, history_of_calls
-from ...merging import merge
-from ...recording.selection import named_modules, unwrapped
-from ...sites import Site
-from ...summary import concatenate
+from ...data.history import History, check_mode, empty_history, history_of_calls
+from ...data.merging import merge
+from ...data.sites import Site
+from ...data.summary import concatenate
+from ...hooks.selection import named_modules, unwrapped
 from .hooks import Hook, Hooks
 from .protocol import Callback
-from .stats import binning_for, compute_stats
+from .stats import Ledger, binning_for, compute_stats, ledger_of
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -71,7 +71,8 @@ class HooksCallback(Callback):
     def _hookfunc(self, hook: Hook, module: nn.Module, *args: Any, **kwargs: Any) -> None:
         training = (module if self.learner is None else self.learner).training
         if self.on_train if training else self.on_valid:
-            hook._ledger.training = training
+            if ledger := ledger_of(hook):
+                ledger.training = training
             self.hookfunc(hook, module, *args, **kwargs)
 
     def __enter__(self) -> Self:
@@ -137,7 +138,7 @@ class ActivationStats(HooksCallback):
     def history(self, mode: str | None = None) -> History:
         """All that layerscope knows of these calls. A module's call n is step n."""
         check_mode(mode)
-        ledgers = [hook._ledger for hook in self]
+        ledgers = [ledger_of(hook) or Ledger() for hook in self]
         for ledger in ledgers:
             ledger.settle()
         modes = {name for ledger in ledgers for name, found in ledger.summaries.items() if found}
@@ -151,7 +152,7 @@ class ActivationStats(HooksCallback):
         ]
         history = merge(parts or [empty_history(self._binning.bins, self._binning.range, mode)])
         types = {s.name: type(m).__name__ for s, m in zip(sites, self.modules, strict=True)}
-        return dataclasses.replace(history, _watched=tuple(sites), module_types=types)
+        return dataclasses.replace(history, watched=tuple(sites), module_types=types)
 
     def plot_stats(self, figsize: tuple[float, float] = (10, 4)) -> None:
         """Draws each module's means and standard deviations on a new pyplot figure."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from ...recording.hooks import NotCopied
+from ...hooks.attaching import NotCopied, add_hook
 from .backward import BackwardHook
 from .stats import Ledger, compute_stats
 
@@ -35,7 +35,7 @@ class Hook:
         self._ledger = Ledger()
         bound = _Bound(func, self, **kwargs)
         self.hook: Any = (
-            module.register_forward_hook(bound)
+            add_hook(module, bound)
             if is_forward
             else BackwardHook(module, bound, with_inputs=not _only_computes_stats(func))
         )

@@ -9,10 +9,10 @@ from matplotlib.figure import Figure
 
 from ...analysis import drawing
 from ...analysis.plots import plot_hist
-from ...history import History
-from ...summary import concatenate, share
+from ...data.history import History
+from ...data.summary import concatenate, share
 from .hooks import Hook
-from .stats import get_min
+from .stats import get_min, ledger_of
 
 
 def means_and_stds(hooks: Mapping[str, Hook], is_forward: bool, figsize: drawing.Size) -> None:
@@ -37,14 +37,16 @@ def dead_shares(hooks: Mapping[str, Hook], bins: Sequence[int], figsize: drawing
     for axes, (title, hook) in zip(panels, hooks.items(), strict=True):
         dead = get_min(hook, bins).numpy()
         outside = {}
-        if summaries := hook._ledger.summaries["train"]:
+        if (ledger := ledger_of(hook)) and (summaries := ledger.summaries["train"]):
             calls = concatenate(summaries)
             outside = {"below the range": calls.below, "above the range": calls.above}
             outside = {name: share(part, calls.count) for name, part in outside.items()}
             if len(calls.count) == len(dead):  # with no value in range, use the end bins' share
                 clamped = share(calls.hist[:, slice(*bins)].sum(axis=1), calls.hist.sum(axis=1))
                 dead = np.where(np.isnan(dead), clamped, dead)
-        axes.plot(dead, marker="." * (len(dead) == 1), label=f"in bins {':'.join(map(str, bins))}")
+        axes.plot(
+            dead, marker="." if len(dead) == 1 else "", label=f"in bins {':'.join(map(str, bins))}"
+        )
         for (name, values), style in zip(outside.items(), ("--", ":"), strict=False):
             axes.plot(values, style, linewidth=1, label=name)
         axes.set(ylim=(-0.05, 1.05), ylabel="share")  # 0 and 1 stay clear of the frame

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import re
 import weakref
@@ -35,7 +36,8 @@ class Callback:
         self.learner = learner
         usual = self._usual_name()
         names = itertools.chain([usual], (f"{usual}_{number}" for number in itertools.count(2)))
-        self._name = next(name for name in names if getattr(learner, name, self) is self)
+        # A learner's own __getattr__ may answer to every name, so it is not asked.
+        self._name = next(n for n in names if inspect.getattr_static(learner, n, self) is self)
         _attached.add(self)
 
     def __call__(self, event_nm: str) -> Any:

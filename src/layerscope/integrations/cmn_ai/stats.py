@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ...data.summary import Summary, propagated_moments, unclamped_hist
+from ...hooks.containers import tensors_in
 from ...kernels.binning import Binning, checked_binning
 from ...kernels.summarize import own_range_histogram
-from ...notices import warn
+from ...kernels.whole import Call
+from ...notices import notify
 from ...recording.call_log import CallLog
-from ...recording.structure import tensors_in
-from ...summary import Summary, propagated_moments, unclamped_hist
 
 Stats = tuple[list[Tensor], list[Tensor], list[Tensor]]
 
@@ -32,13 +33,18 @@ class Ledger:
 
     def settle(self) -> None:
         """Brings every waiting row to the host, for all the ledgers that share the logs."""
-        for log in self.logs.values():
-            if log.labels:
-                _distribute(*log.take())
+        for log in list(self.logs.values()):
+            log.drain(_distributing)
 
     def __getstate__(self) -> dict[str, Any]:
         self.settle()
         return self.__dict__
+
+
+def ledger_of(hook: Any) -> Ledger | None:
+    """It is None for someone else's hook, even one that answers to every attribute."""
+    ledger = getattr(hook, "__dict__", {}).get("_ledger")
+    return ledger if isinstance(ledger, Ledger) else None
 
 
 class _Entry(NamedTuple):
@@ -83,9 +89,9 @@ def compute_stats(
     x = outp if isinstance(outp, Tensor) else _first_tensor(outp)
     if x is None:
         return
-    ledger = getattr(hook, "_ledger", None)
-    if ledger is None:  # someone else's hook, whose `stats` cannot be filled in later
-        ledger = Ledger()
+    own = ledger_of(hook)
+    ledger = own or Ledger()
+    if own is None:  # someone else's hook, whose `stats` cannot be filled in later
         ledger.stats = getattr(hook, "stats", None)
     binning, own_range = binning_for(bins, *bins_range)
     if binning not in ledger.logs:
@@ -97,8 +103,8 @@ def compute_stats(
     except TypeError as reason:
         if not ledger.warned:
             ledger.warned = True
-            warn(f"skipping a tensor of {type(module).__name__}: {reason}")
-    if not hasattr(hook, "_ledger"):
+            notify(f"skipping a tensor of {type(module).__name__}: {reason}")
+    if own is None:
         ledger.settle()
         hook.stats = ledger.stats
 
@@ -135,7 +141,8 @@ def _first_tensor(value: Any) -> Tensor | None:
     return next((x for x in tensors if x.is_floating_point()), tensors[0] if tensors else None)
 
 
-def _distribute(entries: list[_Entry], summaries: Summary) -> None:
+def _distributing(entries: list[_Entry], summaries: Summary) -> list[Call]:
+    calls: list[Call] = []
     groups = defaultdict(list)
     for index, entry in enumerate(entries):
         groups[entry.ledger].append(index)
@@ -150,14 +157,18 @@ def _distribute(entries: list[_Entry], summaries: Summary) -> None:
         real = torch.float64 if any(entries[index].float64 for index in indices) else torch.float32
         counts = hists[indices]
         counting = torch.float64 if counts.max() > 2**24 else real  # where float32 stops counting
-        if ledger.stats is None:
-            ledger.stats = ([], [], [])
-        ledger.stats[0].extend(means[indices].to(real))
-        ledger.stats[1].extend(stds[indices].to(real))
-        ledger.stats[2].extend(counts.to(counting))
+        stats: Any = ([], [], []) if ledger.stats is None else ledger.stats
+        new = means[indices].to(real), stds[indices].to(real), counts.to(counting)
+        calls.append((setattr, ledger, "stats", stats))
+        for index, values in enumerate(new):
+            if type(stats[index]) is list:
+                calls.append((stats[index].extend, values.unbind()))
+            else:  # the user's own kind of list, of which the original needs only this
+                calls += [(stats[index].append, value) for value in values]
         for mode, training in (("train", True), ("eval", False)):
             if chosen := [index for index in indices if entries[index].training == training]:
-                ledger.summaries[mode].append(summaries[chosen])
+                calls.append((ledger.summaries[mode].append, summaries[chosen]))
+    return calls
 
 
 def _on_host(tensors: list[Tensor | None]) -> dict[int, Tensor]:

@@ -59,6 +59,11 @@ class Kernels:
             self._give_up(refusal[0], f"its launch failed with {driver.error_name(refusal[1])}")
         return refusal is None
 
+    def load_channel_kernels(self) -> None:
+        """For the dtypes seen so far, since a graph may be captured again with no new warm-up."""
+        for kernel in [name for name in self._ready if name.startswith(("flat", "rows"))]:
+            self._make_ready(f"channels_{kernel.partition('_')[2]}")
+
     def load(self, kernel: str, trust_cache: bool = True) -> None:
         """Puts the kernel in use, or raises Unavailable. Without a cached verdict it waits."""
         code = cache.code_for(kernel, self.target)
@@ -94,7 +99,7 @@ class Kernels:
                     fallback.announce(
                         f"a CUDA graph on {self._streams.device}",
                         f"it needs the kernel {kernel}, which cannot be loaded during a capture. "
-                        "Run one warm-up step with the same dtypes and shapes before you capture",
+                        "Warm up with the same dtypes and shapes, in a step that is recorded",
                     )
                 return False
             try:

@@ -33,20 +33,22 @@ class LossScale:
                 self._remember()
         return scale
 
-    def end_step(self) -> list[torch.Tensor]:
+    def skip_flags(self) -> list[torch.Tensor]:
         """Scalars of which one is non-zero if the optimizer's step was skipped.
 
         Before `scaler.update()` those are its own flags; after it, a lowered scale is the sign.
         """
         if flags := overflow_flags(self._scaler):
-            self._remember()
-            self._before = None  # the coming update belongs to this step, not the next
             return flags
         scale = loss_scale(self._scaler)
         with unobserved():
-            flags = [] if scale is None or self._before is None else [scale < self._before]
-        self._remember()
-        return flags
+            return [] if scale is None or self._before is None else [scale < self._before]
+
+    def end_step(self) -> None:
+        if overflow_flags(self._scaler):
+            self._before = None  # the coming update belongs to this step, not the next
+        else:
+            self._remember()
 
     def _remember(self) -> None:
         scale = loss_scale(self._scaler)

@@ -23,17 +23,14 @@ from ..kernels.torch_private import (
     never_a_compiled_frame,
     run_when_traced,
     unobserved,
-    view_base,
 )
-from ..notices import warn
-from . import distributed
-from .gradients import covers, stands_for
+from ..notices import notify
+from . import shards
+from .containers import tensors_in
+from .gradients import on_gradient_in_any_shape
 
-Receiver = Callable[[Tensor, str, str, bool, bool], None]
-
-# A view's hook is lost if the view is later changed in place, which tracing cannot foresee. So
-# where other gradients may reach its base too, the base's is sent as well, as a stand-in.
-OF_VIEW, OF_BASE = "gradient of a view", "gradient of its base"
+Callback = Callable[[Tensor, str, str, bool, bool], None]
+"""It takes the tensor, its path, its kind, whether the model trains, and whether it is a shard."""
 
 _library = torch.library.Library("layerscope", "DEF")
 _library.define(
@@ -44,7 +41,7 @@ _record = torch.ops.layerscope.record.default
 torch.fx.node.has_side_effect(_record)
 
 # A handle is known by its address, since reading its value would wait for the device.
-_receivers: dict[int, tuple[weakref.WeakMethod[Receiver], weakref.ref[Tensor]]] = {}
+_callbacks: dict[int, tuple[weakref.WeakMethod[Callback], weakref.ref[Tensor]]] = {}
 
 # A CUDA graph is replayed for any handle at the address that it was captured with. If a later
 # monitor's handle got that address, the graph would go on writing to the earlier monitor's rows.
@@ -53,14 +50,14 @@ _captured: dict[int, Tensor | None] = {}
 
 def _run(x: Tensor, handle: Tensor, *site: Any) -> None:
     address = handle.data_ptr()
-    if address not in _receivers:
-        warn("a compiled graph has copied a hook's handle, so that hook records nothing")
+    if address not in _callbacks:
+        notify("a compiled graph has copied a hook's handle, so that hook records nothing")
         return
-    receiver, original = _receivers[address][0](), _receivers[address][1]()
+    callback, original = _callbacks[address]
     if streams_of(x.device).is_capturing():
-        _captured[address] = original
-    if receiver:
-        receiver(x, *site)
+        _captured[address] = original()
+    if function := callback():
+        function(x, *site)
 
 
 never_a_compiled_frame(_run)
@@ -72,12 +69,12 @@ torch.library.register_vmap("layerscope::record", lambda *args: (None, None), li
 def prepare() -> None:
     """Before hooks are added."""
     make_compiler_notice_hooks()
-    if torch.__version__ < "2.13":
-        # There Dynamo turns a tensor hook into an autograd.Function, which fails beside in-place
-        # operations. Left to the next stage of the compiler, it stays a hook.
-        torch.compiler.allow_in_graph(_add_hook)
-        torch.fx.node.has_side_effect(_add_hook)
-    if distributed.is_running():
+    # Dynamo must not trace `register_hook`: it then loses the caller's pending changes to Python
+    # objects, or in older releases makes an autograd.Function of it. The next stage of the compiler
+    # runs this function as it is.
+    torch.compiler.allow_in_graph(_hook_gradient)
+    torch.fx.node.has_side_effect(_hook_gradient)
+    if shards.is_running():
         _take_dtensors_apart()
 
 
@@ -87,7 +84,7 @@ def _take_dtensors_apart() -> None:
     from torch.distributed.tensor import DTensor
 
     def rule(cls: Any, operator: Any, types: Any, args: Any, kwargs: Any) -> None:
-        if (part := distributed.own_part(args[0])) is not None:
+        if (part := shards.own_part(args[0])) is not None:
             operator(part, *args[1:-1], True)
 
     torch.library.register_torch_dispatch("layerscope::record", DTensor, rule, lib=_library)
@@ -99,9 +96,9 @@ class Handles:
     The model may move after `watch`, so they are made when a graph is first traced on a device.
     """
 
-    def __init__(self, receiver: Receiver) -> None:
+    def __init__(self, callback: Callback) -> None:
         self.by_device: dict[str, Tensor] = {}
-        self._receiver = weakref.WeakMethod(receiver)
+        self._callback = weakref.WeakMethod(callback)
         _all_handles.add(self)
         for device in _traced_devices:
             self.add(device)
@@ -111,8 +108,8 @@ class Handles:
             with unobserved():
                 handle = self.by_device[device] = torch.zeros(1, dtype=torch.uint8, device=device)
             mark_static_address(handle)
-            _receivers[handle.data_ptr()] = self._receiver, weakref.ref(handle)
-            weakref.finalize(handle, _receivers.pop, handle.data_ptr(), None)
+            _callbacks[handle.data_ptr()] = self._callback, weakref.ref(handle)
+            weakref.finalize(handle, _callbacks.pop, handle.data_ptr(), None)
 
 
 _all_handles: weakref.WeakSet[Handles] = weakref.WeakSet()
@@ -140,24 +137,18 @@ def emit(x: Tensor, handles: Handles, path: str, kind: str, training: bool) -> N
 
 
 def emit_gradient(output: Tensor, others: Any, handles: Handles, path: str, training: bool) -> None:
-    if not output.requires_grad or output.is_leaf or is_exporting():
-        return
-
-    handle = _handle_for(output, handles)
-    base = view_base(output) if type(output) is Tensor else None
-    if base is None or base.is_leaf or not covers(output, base):
-        _add_hook(output, handle, path, "gradient", training)
-    elif stands_for(base, output, others):
-        _add_hook(base, handle, path, "gradient", training)
-    else:
-        _add_hook(base, handle, path, OF_BASE, training)
-        _add_hook(output, handle, path, OF_VIEW, training)
+    if output.requires_grad and not output.is_leaf and not is_exporting():
+        sharing = [x for _, x in tensors_in(others) if x.requires_grad]
+        _hook_gradient(output, sharing, _handle_for(output, handles), path, training)
 
 
-def _add_hook(output: Tensor, handle: Tensor, path: str, kind: str, training: bool) -> None:
-    def on_gradient(gradient: Tensor | None) -> Tensor | None:
+def _hook_gradient(
+    output: Tensor, others: list[Tensor], handle: Tensor, path: str, training: bool
+) -> None:
+    def receive(gradient: Tensor | None) -> None:
         if gradient is not None:
-            _record(gradient.detach(), handle, path, kind, training, False)
-        return gradient
+            _record(gradient.detach(), handle, path, "gradient", training, False)
 
-    output.register_hook(on_gradient)
+    # While a graph is traced its inputs are leaves, which they need not be when it runs.
+    if not on_gradient_in_any_shape(output, others, receive) and output.requires_grad:
+        output.register_hook(receive)

@@ -1,0 +1,1 @@
+"""Sites, summaries and histories, and how they merge. This is plain NumPy data."""

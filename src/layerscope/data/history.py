@@ -1,0 +1,308 @@
+"""What a run recorded: a summary for each site at each step, as plain NumPy data."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..tables import Rows, html_table, text_table
+from .channels import Channels
+from .sites import Names, Site, chosen_sites, shown, suggestion
+from .summary import COLUMNS, COUNTS, Array, Summary, blank, cells_of, merge_groups
+
+if TYPE_CHECKING:
+    import pandas
+
+MODES = ("train", "eval")
+_PRINTED_SITES = 40
+
+Steps = range | slice | tuple[int | None, int | None] | None
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class History(Mapping[tuple[str, str], Summary]):
+    """Maps `(name, kind)`, in execution order, to a `Summary` with one entry for each of `steps`.
+
+    Where a site did not run in a step, its count there is 0 and its moments are NaN.
+
+    >>> import torch, layerscope
+    >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU())
+    >>> with layerscope.watch(model, every=2) as monitor:
+    ...     for _ in range(5):
+    ...         model(torch.ones(3, 4)).sum().backward()
+    ...         monitor.step()
+    >>> history = monitor.history()
+    >>> history.steps, history["1", "activation"].count
+    (array([0, 2, 4]), array([24, 24, 24]))
+    """
+
+    sites: tuple[Site, ...]
+    """In execution order."""
+    table: Summary
+    """All summaries, with an axis of entries and one of sites."""
+    steps: Array
+    """The step of each entry, or the first one where an entry is a window of merged steps."""
+    last_steps: Array
+    """The last step of each entry."""
+    skipped: Array
+    """Whether a GradScaler skipped the optimizer in this entry's step, or in one of its steps."""
+    mode: str
+    watched: tuple[Site, ...] = ()
+    """The sites that had hooks, whether or not they fired."""
+    module_types: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """The class name of each watched module."""
+    channels: Mapping[Any, Channels] = dataclasses.field(default_factory=dict)
+    """With `watch(channels=True)`, each activation's totals by channel, over the whole run."""
+    replica_groups: Mapping[Site, int] = dataclasses.field(default_factory=dict)
+    """For a site that other ranks may hold a copy of, a number that all those ranks share."""
+    last_eval_backward: int = -1
+    """The last step of this run that had gradients in eval mode, or -1."""
+
+    def __post_init__(self) -> None:
+        check_mode(self.mode)
+        shape = len(self.steps), len(self.sites)
+        if not len(self.last_steps) == len(self.skipped) == len(self.steps):
+            raise ValueError("steps, last_steps and skipped must have the same length")
+        if self.table.shape not in (shape, (0, 0)):  # an outline has no table
+            raise ValueError(f"expected a table of {shape} summaries, got {self.table.shape}")
+
+    @property
+    def silent(self) -> list[Site]:
+        """The watched sites that never fired."""
+        return [site for site in self.watched if site not in self.columns]
+
+    def select(self, name: Names = "*", kind: Names | None = None, steps: Steps = None) -> History:
+        """A part of this history, by names or globs, by kinds, and by a range of steps.
+
+        >>> history = getfixture("history")
+        >>> list(history.select("[01]", "gradient"))
+        [Site(name='1', kind='gradient'), Site(name='0', kind='gradient')]
+        """
+        wanted = set(chosen_sites((*self.sites, *self.silent), name, kind))
+        part = self.take(in_steps(self.steps, steps), np.array([s in wanted for s in self], bool))
+        channels = {site: totals for site, totals in self.channels.items() if site in wanted}
+        has_eval_backward = in_steps(np.array([self.last_eval_backward]), steps)[0]
+        return dataclasses.replace(
+            part,
+            watched=tuple(s for s in self.watched if s in wanted),
+            channels=channels,
+            last_eval_backward=self.last_eval_backward if has_eval_backward else -1,
+        )
+
+    def to_pandas(self) -> pandas.DataFrame:
+        """A row for each site and step in which it ran, with the columns of a run's files.
+
+        >>> getfixture("history").to_pandas().groupby("kind")["count"].sum().to_dict()
+        {'activation': 1728, 'gradient': 1728}
+        """
+        import pandas
+
+        columns = self.long_columns()
+        return pandas.DataFrame({k: list(v) if v.ndim > 1 else v for k, v in columns.items()})
+
+    def coarsen(self, window: int) -> History:
+        """Merges steps 0 to window - 1, then window to 2 * window - 1, and so on.
+
+        >>> getfixture("history").coarsen(4).steps
+        array([0, 4])
+        """
+        return self.regrouped(*entries([self], whole_number("window", window)))
+
+    def regrouped(self, steps: Array, last_steps: Array) -> History:
+        """With wider entries, each of which covers some of these. Those that cover none go."""
+        if not len(self.steps):
+            return self
+        rows, starts = np.unique(np.searchsorted(steps, self.steps, "right") - 1, return_index=True)
+        return dataclasses.replace(
+            self,
+            table=self.table if len(rows) == len(self.steps) else merge_groups(self.table, starts),
+            steps=steps[rows],
+            last_steps=last_steps[rows],
+            skipped=np.logical_or.reduceat(self.skipped, starts),
+        )
+
+    def __eq__(self, other: object) -> bool:
+        """Two histories are equal if they have the same mode, steps, sites and summaries."""
+        if isinstance(other, History) and not (
+            self.mode == other.mode
+            and np.array_equal(self.steps, other.steps)
+            and np.array_equal(self.last_steps, other.last_steps)
+            and np.array_equal(self.skipped, other.skipped)
+        ):
+            return False
+        return Mapping.__eq__(self, other)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Version 0.1.0 had private names.
+        vars(self).update({name.lstrip("_"): value for name, value in state.items()})
+
+    def __getitem__(self, site: tuple[str, str]) -> Summary:
+        if site not in self.columns:
+            raise KeyError(self._why_missing(site))
+        summary = self.table[:, self.columns[site]]
+        summary.steps = self.steps
+        return summary
+
+    def __contains__(self, site: object) -> bool:
+        return site in self.columns
+
+    def __iter__(self) -> Iterator[Site]:
+        return iter(self.sites)
+
+    def __len__(self) -> int:
+        return len(self.sites)
+
+    def __repr__(self) -> str:
+        return self.described(_PRINTED_SITES)
+
+    def _repr_html_(self) -> str:
+        return f"<p>{self._heading()}</p>{html_table(*self._totals(_PRINTED_SITES))}"
+
+    def described(self, most: int | None) -> str:
+        """A heading, and a table of the totals of so many sites."""
+        return f"{self._heading()}\n{text_table(*self._totals(most))}" if self else self._heading()
+
+    def _heading(self) -> str:
+        span = f"steps {self.steps[0]} to {self.last_steps[-1]}" if len(self.steps) else "no steps"
+        silent = f", {len(self.silent)} more silent" if self.silent else ""
+        return f"History of {len(self)} sites{silent}; {span}; {self.mode} mode"
+
+    def _totals(self, most: int | None) -> tuple[Sequence[str], Rows]:
+        totals = self.table[:, :most].total()
+        rows = [
+            (shown(name), kind, *cells_of(totals[i]))
+            for i, (name, kind) in enumerate(self.sites[:most])
+        ]
+        if len(rows) < len(self):
+            rows.append((f"and {len(self) - len(rows)} more", *[""] * (len(COLUMNS) + 1)))
+        return ("name", "kind", *COLUMNS), rows
+
+    @cached_property
+    def columns(self) -> dict[tuple[str, str], int]:
+        """Each site's position in `sites` and in `table`."""
+        return {site: column for column, site in enumerate(self.sites)}
+
+    @cached_property
+    def nbytes(self) -> int:
+        return sum(values.nbytes for values in self.table.fields.values())
+
+    def take(self, entries: Array, sites: Array) -> History:
+        """By two masks. It shares this history's memory where the choice is consecutive."""
+        rows = as_slice(np.flatnonzero(entries))
+        return dataclasses.replace(
+            self,
+            sites=tuple(itertools.compress(self.sites, sites)),
+            table=self.table[rows][:, as_slice(np.flatnonzero(sites))],
+            steps=self.steps[rows],
+            last_steps=self.last_steps[rows],
+            skipped=self.skipped[rows],
+        )
+
+    def pruned(self) -> History:
+        """Without the steps and sites that hold nothing."""
+        filled: Any = self.table.count > 0
+        return self.take(filled.any(axis=1), filled.any(axis=0))
+
+    def long_columns(self) -> dict[str, Array]:
+        """Site by site, since a site's rows resemble each other and so compress well."""
+        sites, rows = np.nonzero(self.table.count.T)
+        cells = self.table[rows, sites]
+        return {
+            "step": self.steps[rows],
+            "last_step": self.last_steps[rows],
+            "mode": np.full(len(rows), self.mode, object),
+            "name": np.array([site.name for site in self], object)[sites],
+            "kind": np.array([site.kind for site in self], object)[sites],
+            "skipped": self.skipped[rows],
+            **{name: getattr(cells, name) for name in ("count", "mean", "std", "min", "max")},
+            **{name: cells.fields[name] for name in ("deviation", *COUNTS) if name != "finite"},
+        }
+
+    def _why_missing(self, site: Any) -> str:
+        if not (isinstance(site, tuple) and len(site) == 2):
+            return f"expected a (name, kind) pair, as in history[{site!r}, 'activation']"
+        name, kind = site
+        if site in self.watched:
+            return f"{kind} of {name!r} is watched but never fired in {self.mode} mode"
+        if kinds := [other.kind for other in self if other.name == name]:
+            return f"no {kind!r} was recorded for {name!r}, only {', '.join(kinds)}"
+        return f"no site is named {name!r}; {suggestion(str(name), (site.name for site in self))}"
+
+
+def in_steps(steps: Array, wanted: Steps) -> Array:
+    if wanted is None:
+        return np.ones(len(steps), bool)
+    if isinstance(wanted, tuple) and len(wanted) == 2:
+        wanted = slice(*wanted)
+    if not isinstance(wanted, range | slice) or min(wanted.start or 0, wanted.stop or 0) < 0:
+        raise ValueError(
+            f"steps must be a range, a slice or (start, stop), from 0 up; got {wanted!r}"
+        )
+    start, stop = wanted.start or 0, np.inf if wanted.stop is None else wanted.stop
+    return (steps >= start) & (steps < stop) & ((steps - start) % (wanted.step or 1) == 0)
+
+
+def entries(parts: Sequence[History], window: int, cuts: Sequence[int] = ()) -> tuple[Array, Array]:
+    """The first and last steps of entries, after merging those that touch a common window.
+
+    A window also ends before each step in `cuts`, which must be in ascending order.
+    """
+    steps = np.concatenate([part.steps for part in parts])
+    last_steps = np.concatenate([part.last_steps for part in parts])
+    if not len(steps):
+        return steps, last_steps
+
+    def window_of(step: Array) -> Array:
+        return step // window + np.searchsorted(cuts, step, "right")
+
+    order = np.argsort(steps, kind="stable")
+    steps, reach = steps[order], np.maximum.accumulate(last_steps[order])
+    is_new = np.r_[True, window_of(steps[1:]) > window_of(reach[:-1])]
+    return steps[is_new], reach[np.r_[is_new[1:], True]]
+
+
+def last_eval_backward(parts: Iterable[History]) -> int:
+    """The last step in which one of these has a gradient in eval mode, or -1."""
+    last = -1
+    for part in parts:
+        gradients = [site.kind == "gradient" for site in part] if part.mode == "eval" else []
+        if any(gradients):
+            steps = part.last_steps
+            if part.table.shape != (0, 0):  # an outline does not say at which of its steps
+                steps = steps[part.table.count[:, gradients].any(axis=1)]
+            last = int(steps.max(initial=last))
+    return last
+
+
+def whole_number(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, got {value!r}")
+    return int(value)
+
+
+def check_mode(mode: str | None) -> None:
+    if mode is not None and mode not in MODES:
+        raise ValueError(f"mode must be 'train', 'eval' or None, got {mode!r}")
+
+
+def empty_history(bins: int, bins_range: tuple[float, float], mode: str) -> History:
+    steps = np.zeros(0, np.int64)
+    return History((), blank((0, 0), bins, bins_range), steps, steps, np.zeros(0, bool), mode)
+
+
+def history_of_calls(site: Site, calls: Summary, mode: str) -> History:
+    """For tools that record call by call: call n is step n."""
+    steps = np.arange(len(calls.count))
+    return History((site,), calls[:, None], steps, steps, np.zeros(len(steps), bool), mode)
+
+
+def as_slice(indices: Array) -> Array | slice:
+    """A slice gives a view where an array of indices would give a copy."""
+    if len(indices) and (np.diff(indices) == 1).all():
+        return slice(int(indices[0]), int(indices[-1]) + 1)
+    return indices

@@ -1,0 +1,324 @@
+"""The mergeable summary of a tensor, as plain NumPy data."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..tables import html_table
+
+Array = NDArray[Any]
+
+MAGNITUDE_SLOTS = 64
+LOWEST_MAGNITUDE = -44
+
+# What is stored; every other field is derived. Moments are 0 where no value is finite, and
+# `deviation` divides by n.
+MOMENTS = ("mean", "deviation", "min", "max")
+TALLIES = ("finite", "nans", "pos_infs", "neg_infs", "zeros", "below", "above")
+HISTOGRAMS = ("magnitudes", "hist")
+COUNTS = TALLIES + HISTOGRAMS
+# 1 + a rank on which a value was not finite, or 0. It merges by maximum, and is no part of `==`.
+FAULT_RANK = "fault_rank"
+_FIELDS = {*MOMENTS, *COUNTS, FAULT_RANK}
+
+
+class Summary:
+    """Counts, moments and two histograms of some values. `a + b` is the summary of both.
+
+    In a `History` each field has a leading step axis: `summary[i]` picks along it, and
+    `summary.total()` merges it away.
+
+    >>> import torch, layerscope
+    >>> both = layerscope.summarize(torch.zeros(2)) + layerscope.summarize(torch.full((2,), 2.0))
+    >>> print(both.count, both.zeros, both.mean, both.std.round(3))
+    4 2 1.0 1.155
+    """
+
+    __slots__ = ("bins_range", "fields", "steps")
+    __array_ufunc__ = None
+
+    def __init__(
+        self,
+        fields: Mapping[str, Array],
+        bins_range: tuple[float, float],
+        steps: Array | None = None,
+    ) -> None:
+        if set(fields) != _FIELDS:
+            raise ValueError(f"a summary has the fields {sorted(_FIELDS)}, got {sorted(fields)}")
+        self.fields = dict(fields)
+        """What is stored, by name. The histograms have one axis more than the others."""
+        self.bins_range = bins_range
+        self.steps = steps
+
+    @classmethod
+    def empty(cls, bins: int = 40, bins_range: tuple[float, float] = (-10, 10)) -> Summary:
+        """The summary of nothing, which is the identity of `+`."""
+        return blank((), bins, (float(bins_range[0]), float(bins_range[1])))
+
+    @property
+    def count(self) -> Array:
+        """All elements, finite or not."""
+        return self._get("finite") + self.nans + self.infs
+
+    @property
+    def nans(self) -> Array:
+        return self._get("nans")
+
+    @property
+    def infs(self) -> Array:
+        return self.pos_infs + self.neg_infs
+
+    @property
+    def pos_infs(self) -> Array:
+        return self._get("pos_infs")
+
+    @property
+    def neg_infs(self) -> Array:
+        return self._get("neg_infs")
+
+    @property
+    def zeros(self) -> Array:
+        return self._get("zeros")
+
+    @property
+    def mean(self) -> Array:
+        """Like all moments, over the finite elements, and NaN if there are none."""
+        return self._where_finite(self.fields["mean"])
+
+    @property
+    def std(self) -> Array:
+        """Divides by n - 1, so it is NaN for fewer than two finite elements."""
+        n = self.fields["finite"]
+        with np.errstate(over="ignore"):
+            unbiased = self.fields["deviation"] * np.sqrt(n / np.maximum(n - 1, 1))
+        return self._where_finite(unbiased, at_least=2)
+
+    @property
+    def min(self) -> Array:
+        return self._where_finite(self.fields["min"])
+
+    @property
+    def max(self) -> Array:
+        return self._where_finite(self.fields["max"])
+
+    @property
+    def rms(self) -> Array:
+        return self._where_finite(np.hypot(self.fields["mean"], self.fields["deviation"]))
+
+    @property
+    def absmax(self) -> Array:
+        return self._where_finite(np.maximum(abs(self.fields["min"]), abs(self.fields["max"])))
+
+    @property
+    def hist(self) -> Array:
+        """One count a bin. Finite values outside the range are in the end bins."""
+        return self.fields["hist"]
+
+    @property
+    def below(self) -> Array:
+        """How many values were clamped into the first bin."""
+        return self._get("below")
+
+    @property
+    def above(self) -> Array:
+        """How many values were clamped into the last bin."""
+        return self._get("above")
+
+    @property
+    def bins(self) -> int:
+        return int(self.hist.shape[-1])
+
+    @property
+    def edges(self) -> Array:
+        return np.linspace(*self.bins_range, self.bins + 1)
+
+    @property
+    def magnitudes(self) -> Array:
+        """Finite non-zero values: slot k holds floor(log2 |x|) == k - 44. The ends are open."""
+        return self.fields["magnitudes"]
+
+    def total(self) -> Summary:
+        """All steps merged into one summary."""
+        if not self.shape:
+            return self
+        if not self.shape[0]:
+            return blank(self.shape[1:], self.bins, self.bins_range)
+        return merge_groups(self, np.zeros(1, np.intp))[0]
+
+    def __add__(self, other: Summary) -> Summary:
+        if not isinstance(other, Summary):
+            return NotImplemented
+        require_same_edges(self, other)
+        ours, theirs = self.steps, other.steps
+        if ours is not None and theirs is not None and not np.array_equal(ours, theirs):
+            raise ValueError("these summaries cover different steps; merge their total()s")
+        total = blank(np.broadcast_shapes(self.shape, other.shape), self.bins, self.bins_range)
+        merge_into(total, ..., self)
+        merge_into(total, ..., other)
+        total.steps = theirs if ours is None else ours
+        return total
+
+    def __radd__(self, other: int) -> Summary:
+        """Lets the built-in `sum` start from 0."""
+        return self if isinstance(other, int) and other == 0 else NotImplemented
+
+    def __getitem__(self, index: Any) -> Summary:
+        if not self.shape:
+            raise TypeError("this summary has no step axis to index")
+        fields = {name: np.asarray(values[index]) for name, values in self.fields.items()}
+        has_steps = self.steps is not None and fields["finite"].ndim == 1
+        steps = self.steps[index] if self.steps is not None and has_steps else None
+        return Summary(fields, self.bins_range, steps)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Summary):
+            return NotImplemented
+        return self.bins_range == other.bins_range and all(
+            np.array_equal(self.fields[name], other.fields[name]) for name in MOMENTS + COUNTS
+        )
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        for name, value in state[1].items():
+            setattr(self, name.lstrip("_"), value)  # version 0.1.0 had private names
+
+    def __repr__(self) -> str:
+        whole = self.total()
+        parts = [f"steps={self.shape[0]}"] if self.shape else []
+        parts.append(f"count={whole.count}")
+        parts += [f"{name}={getattr(whole, name):.4g}" for name in ("mean", "std", "min", "max")]
+        parts += [f"{name}={getattr(whole, name)}" for name in ("zeros", "nans", "infs")]
+        return f"Summary({', '.join(parts)})"
+
+    def _repr_html_(self) -> str:
+        return html_table(COLUMNS, [cells_of(self.total())])
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.fields["finite"].shape
+
+    def _get(self, name: str) -> Array:
+        return self.fields[name][()]  # a 0-d array becomes a scalar
+
+    def _where_finite(self, values: Array, at_least: int = 1) -> Array:
+        return np.where(self.fields["finite"] >= at_least, values, np.nan)[()]
+
+
+COLUMNS = ("count", "mean", "std", "min", "max", "zeros", "NaN", "Inf")
+
+
+def cells_of(one: Summary) -> tuple[str, ...]:
+    """One summary as text, under COLUMNS."""
+    moments = (f"{value:.3g}" for value in (one.mean, one.std, one.min, one.max))
+    zeros = f"{share(one.zeros, one.count):.1%}"
+    return f"{one.count:,}", *moments, zeros, f"{one.nans:,}", f"{one.infs:,}"
+
+
+def blank(shape: tuple[int, ...], bins: int, bins_range: tuple[float, float]) -> Summary:
+    """An array of empty summaries."""
+    fields: dict[str, Array] = {name: np.zeros(shape) for name in MOMENTS}
+    fields |= {name: np.zeros(shape, np.int64) for name in TALLIES}
+    fields[FAULT_RANK] = np.zeros(shape, np.int32)
+    fields["magnitudes"] = np.zeros((*shape, MAGNITUDE_SLOTS), np.int64)
+    fields["hist"] = np.zeros((*shape, bins), np.int64)
+    return Summary(fields, bins_range)
+
+
+def erase(summary: Summary, where: Array) -> None:
+    """Empties some of an array of summaries, in place."""
+    for values in summary.fields.values():
+        values[where] = 0
+
+
+def note_rank(summary: Summary, rank: int) -> None:
+    """Remembers, through later merges, on which rank the values that are not finite arose."""
+    summary.fields[FAULT_RANK] = np.where(summary.nans + summary.infs, rank + 1, 0).astype(np.int32)
+
+
+def concatenate(parts: Sequence[Summary]) -> Summary:
+    """Along the first axis."""
+    fields = {
+        name: np.concatenate([part.fields[name] for part in parts]) for name in parts[0].fields
+    }
+    return Summary(fields, parts[0].bins_range)
+
+
+def unclamped_hist(summary: Summary) -> Array:
+    hist = summary.hist.copy()
+    hist[..., 0] -= summary.below
+    hist[..., -1] -= summary.above
+    return hist
+
+
+def propagated_moments(summary: Summary) -> tuple[Array, Array]:
+    """The mean and std that torch would give, in which a NaN or Inf is not left out."""
+    with np.errstate(invalid="ignore"):
+        poison = np.where(summary.pos_infs, np.inf, 0) + np.where(summary.neg_infs, -np.inf, 0)
+    poison = np.where(summary.nans, np.nan, poison)
+    return np.where(poison == 0, summary.mean, poison), np.where(poison == 0, summary.std, np.nan)
+
+
+def share(part: Array, whole: Array) -> Array:
+    """part / whole, and NaN where the whole is 0."""
+    return np.where(whole > 0, part / np.maximum(whole, 1), np.nan)
+
+
+def require_same_edges(a: Summary, b: Summary) -> None:
+    if (a.bins, a.bins_range) != (b.bins, b.bins_range):
+        raise ValueError(
+            f"cannot merge histograms with different edges: {a.bins} bins over {a.bins_range} and "
+            f"{b.bins} bins over {b.bins_range}; record both with the same bins and bins_range"
+        )
+
+
+def merge_groups(summary: Summary, starts: Array) -> Summary:
+    """Merges along the first axis, in consecutive groups that begin at `starts`."""
+    source = summary.fields
+    fields = _merged_moments(source, starts)
+    fields |= {name: np.add.reduceat(source[name], starts) for name in TALLIES}
+    fields[FAULT_RANK] = np.maximum.reduceat(source[FAULT_RANK], starts)
+    for name in HISTOGRAMS:  # reduceat is several times slower over such wide rows
+        fields[name] = np.empty((len(starts), *source[name].shape[1:]), np.int64)
+        for index, group in enumerate(np.split(source[name], starts[1:])):
+            np.add.reduce(group, out=fields[name][index])
+    return Summary(fields, summary.bins_range)
+
+
+def merge_into(target: Summary, index: Any, other: Summary) -> None:
+    """target[index] += other, for an index that names no element twice."""
+    mine, theirs = target.fields, other.fields
+    moments = theirs
+    if mine["finite"][index].any():
+        pairs = {
+            name: np.stack(np.broadcast_arrays(mine[name][index], theirs[name]))
+            for name in ("finite", *MOMENTS)
+        }
+        merged = _merged_moments(pairs, np.zeros(1, np.intp))
+        moments = {name: values[0] for name, values in merged.items()}
+    for name in MOMENTS:
+        mine[name][index] = moments[name]
+    mine[FAULT_RANK][index] = np.maximum(mine[FAULT_RANK][index], theirs[FAULT_RANK])
+    for name in COUNTS:
+        mine[name][index] += theirs[name]
+
+
+def _merged_moments(parts: Mapping[str, Array], starts: Array) -> dict[str, Array]:
+    """The variance of a union is the weighted mean of deviation^2 + (mean - union's mean)^2."""
+    n = parts["finite"]
+    group = np.searchsorted(starts, np.arange(len(n)), side="right") - 1
+    total = np.add.reduceat(n, starts)
+    weight = n / np.maximum(total, 1)[group]
+    low = np.where(total, np.minimum.reduceat(np.where(n, parts["min"], np.inf), starts), 0)
+    high = np.where(total, np.maximum.reduceat(np.where(n, parts["max"], -np.inf), starts), 0)
+    # Work in units of a power of two near the largest value, so that no square leaves the range.
+    exponent = np.frexp(np.maximum(abs(low), abs(high)))[1]
+    with np.errstate(under="ignore", over="ignore"):
+        mean = np.clip(np.add.reduceat(weight * parts["mean"], starts), low, high)
+        down = -exponent[group]
+        gap = np.ldexp(parts["mean"], down) - np.ldexp(mean[group], down)
+        squares = weight * (np.ldexp(parts["deviation"], down) ** 2 + gap**2)
+        deviation = np.ldexp(np.sqrt(np.add.reduceat(squares, starts)), exponent)
+    return {"mean": mean, "deviation": deviation, "min": low, "max": high}

@@ -1,0 +1,178 @@
+"""Hands over weights, their gradients and their updates, around the optimizer's step."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+from torch.utils.hooks import RemovableHandle
+
+from ..data.sites import Site
+from ..kernels.torch_private import optimizer_steps_running, scale_left_to, unobserved
+from ..notices import first_line
+from .listener import HasMode, Listener, Receiver, Source, mode_name
+
+
+class ParameterTap:
+    """`find_parameters` gives the watched parameters as they are now, by name."""
+
+    def __init__(
+        self,
+        listener: Listener,
+        model: HasMode,
+        kinds: Collection[str],
+        find_parameters: Callable[[], dict[str, Tensor]],
+        has_scaler: bool,
+    ) -> None:
+        self._listener, self._model, self._kinds = listener, model, kinds
+        self._find_parameters = find_parameters
+        self._has_optimizer = has_scaler
+        self._receivers: dict[tuple[str, str, str], Receiver] = {}
+        self.begin_step()
+
+    def attach(self, optimizers: Sequence[Optimizer]) -> list[RemovableHandle]:
+        """Without optimizers, any that steps these parameters is followed."""
+        self._has_optimizer |= bool(optimizers)
+        before, after = _weakly(self._before_optimizer), _weakly(self._after_optimizer)
+        if not optimizers:
+            return [
+                register_optimizer_step_pre_hook(before),
+                register_optimizer_step_post_hook(after),
+            ]
+        return [
+            handle
+            for o in optimizers
+            for handle in (o.register_step_pre_hook(before), o.register_step_post_hook(after))
+        ]
+
+    def begin_step(self) -> None:
+        self._names: dict[int, str] | None = None  # by id; found once, however many optimizers
+        self._mode: str | None = None  # the model's, when an optimizer stepped
+        # Of the optimizer's step that is running: how deep it is, and the weights before it.
+        self._depth = 0
+        self._copies: dict[str, tuple[Tensor, Tensor]] = {}
+        self._gradients_taken: set[str] = set()
+
+    def end_step(self) -> None:
+        if not self._listener.gate.on:
+            return
+        for name, parameter in self._find_parameters().items():
+            # With no optimizer, the gradients are those that are there.
+            if "weight_gradient" in self._kinds and not self._has_optimizer:
+                self._receiver(name, "weight_gradient").record(parameter.grad)
+            if "weight" in self._kinds:
+                self._receiver(name, "weight").record(parameter)
+
+    def undo_end_step(self) -> None:
+        """After an interrupt, so that `end_step` can run again and count nothing twice."""
+        for (_, kind, _), receiver in list(self._receivers.items()):
+            if kind == "weight" or (kind == "weight_gradient" and not self._has_optimizer):
+                receiver.forget_open_step()
+
+    def _before_optimizer(
+        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        depth = optimizer_steps_running() + 1
+        if 0 < self._depth < depth or not self._listener.wanted():  # one steps another inside it
+            return None
+        parameters = self._stepped_by(optimizer)
+        if not parameters:
+            return None
+        if not self._depth:  # else the last step raised, and this may be a second attempt
+            self._gradients_taken = set()
+        self._depth, self._has_optimizer = depth, True
+        self._mode = mode_name(self._model.training)
+        self._copies = self._copied(parameters) if "update" in self._kinds else {}
+
+        def take_gradients() -> None:
+            if "weight_gradient" in self._kinds:
+                self._take_gradients(parameters, scale_left_to(optimizer))
+
+        # With a closure, the backward pass has yet to run. args[0] is the optimizer itself.
+        if callable(kwargs.get("closure")):
+            return args, kwargs | {"closure": _then(kwargs["closure"], take_gradients)}
+        if len(args) > 1 and callable(args[1]):
+            return (args[0], _then(args[1], take_gradients), *args[2:]), kwargs
+        take_gradients()
+        return None
+
+    def _after_optimizer(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if self._depth != optimizer_steps_running() + 1:
+            return
+        self._depth = 0
+        while self._copies:
+            name = next(iter(self._copies))
+            parameter, before = self._copies.pop(name)
+            try:
+                with unobserved():
+                    update = before.neg_().add_(parameter.detach().to(before.dtype))
+            except Exception as error:
+                self._listener.skip(Site(name, "update"), first_line(error))
+            else:
+                self._receiver(name, "update").record(update)
+
+    def _stepped_by(self, optimizer: Optimizer) -> dict[str, Tensor]:
+        if self._names is None:
+            self._names = {id(p): name for name, p in self._find_parameters().items()}
+        held = (p for group in optimizer.param_groups for p in group["params"])
+        return {self._names[id(p)]: p for p in held if id(p) in self._names}
+
+    def _copied(self, parameters: dict[str, Tensor]) -> dict[str, tuple[Tensor, Tensor]]:
+        copies = {}
+        for name, parameter in parameters.items():
+            # torch has no arithmetic for float8 or bool, and a difference of bytes would wrap.
+            dtype = torch.float32 if parameter.dtype.itemsize == 1 else parameter.dtype
+            try:
+                with unobserved():
+                    copies[name] = parameter, parameter.detach().to(dtype, copy=True)
+            except torch.OutOfMemoryError:
+                self._listener.skip(Site(name, "update"), "no memory for a copy of the weights")
+                return {}
+            except Exception as error:
+                self._listener.skip(Site(name, "update"), first_line(error))
+        return copies
+
+    def _take_gradients(self, parameters: dict[str, Tensor], loss_scale: Tensor | None) -> None:
+        for name, parameter in parameters.items():
+            if parameter.grad is not None and name not in self._gradients_taken:
+                self._gradients_taken.add(name)
+                receiver = self._receiver(name, "weight_gradient")
+                if loss_scale is None:
+                    receiver.record(parameter.grad)
+                else:
+                    receiver.record_scaled(parameter.grad, loss_scale)
+
+    def _receiver(self, name: str, kind: str) -> Receiver:
+        key = name, kind, self._mode or mode_name(self._model.training)
+        if key not in self._receivers:
+            self._receivers[key] = self._listener.receiver(Source(Site(name, kind), key[2]))
+        return self._receivers[key]
+
+
+def _weakly(method: Callable[..., Any]) -> Callable[..., Any]:
+    """An optimizer's hook must not keep the model alive, least of all a global one."""
+    reference = weakref.WeakMethod(method)
+
+    @torch.compiler.disable
+    def hook(*arguments: Any) -> Any:
+        function = reference()
+        return function(*arguments) if function else None
+
+    return hook
+
+
+def _then(closure: Callable[[], Any], action: Callable[[], None]) -> Callable[[], Any]:
+    def wrapped() -> Any:
+        loss = closure()
+        action()
+        return loss
+
+    return wrapped

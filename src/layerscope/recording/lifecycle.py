@@ -1,0 +1,178 @@
+"""A recording from its first step to its close: all of a monitor that does not hold the model."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import weakref
+from collections.abc import Callable
+
+from ..data.channels import Totals, add_totals
+from ..data.checkpoints import Checkpoint, Position
+from ..data.history import History, last_eval_backward
+from ..data.merging import merge
+from ..notices import notify
+from .batch import SKIPPED
+from .buffered import Buffered
+from .pipeline import Pipeline
+from .recorder import OpenStep, Recorder
+from .run import Run
+from .sinks import Subscriber
+
+_open: weakref.WeakSet[Recording] = weakref.WeakSet()
+
+
+class Recording:
+    """Any method may be interrupted and called again, or called by a signal's handler meanwhile."""
+
+    def __init__(self, recorder: Recorder, pipeline: Pipeline, run: Run | None) -> None:
+        self.recorder = recorder
+        self._pipeline, self._run = pipeline, run
+        self._position = Position(0)  # of the last checkpoint or rollback
+        self._evaluated = 0  # how many eval values the open step held then
+        self._final: Checkpoint | None = None
+        """The moment before `close` ended the open step."""
+        self._is_final_kept = self._is_finished = False
+        _open.add(self)
+
+    @property
+    def is_closed(self) -> bool:
+        return self._final is not None
+
+    @property
+    def awaits_first_record(self) -> bool:
+        """Whether it has a directory, and nothing to write there yet."""
+        return self._run is not None and self._run.is_pending and not self.recorder.fired
+
+    def claim_directory(self) -> None:
+        """Raises if the run exists and was not resumed, which `watch` could not yet know."""
+        if self._run and self._run.is_pending:
+            self._run.start(self._pipeline, resumes=False)
+
+    def end_step(self, next_step: int) -> None:
+        recorder, loss_scale = self.recorder, self.recorder.loss_scale
+        for flag in loss_scale.skip_flags() if loss_scale and recorder.gate.on else ():
+            recorder.receiver(SKIPPED).record(flag)
+        recorder.end_step(next_step)
+        if loss_scale:
+            loss_scale.end_step()
+
+    def subscribe(self, function: Callable[[History], object]) -> None:
+        label = getattr(function, "__qualname__", "a subscriber")
+        sink = Buffered(Subscriber(function), label, self._pipeline.backlog_bytes)
+        self._pipeline.slow_sinks.append(sink)
+
+    def history(self, mode: str | None) -> History:
+        with self.recorder.lock:
+            open_step = self.recorder.open_step()
+            self.recorder.send_ended()
+            ended, channels = self._pipeline.contents()
+            parts = ended + self._pipeline.histories(open_step.parts)
+            fired = list(self.recorder.fired)
+        modes = {part.mode for part in parts}
+        mode = mode or ("eval" if modes == {"eval"} else "train")
+        own = [part for part in parts if part.mode == mode]
+        # An empty part at the front sets the order, which no one device's part knows.
+        present = {site for part in own for site in part}
+        order = tuple(site for site, in_mode in fired if in_mode == mode and site in present)
+        front = dataclasses.replace(self._pipeline.empty(mode), sites=order)
+        return dataclasses.replace(
+            self._pipeline.described(merge([front, *own])),
+            channels=_with_open_step(channels[mode], open_step, mode),
+            last_eval_backward=last_eval_backward(parts),
+        )
+
+    def flush(self) -> None:
+        if self._pipeline.slow_sinks and not self.is_closed:
+            with self.recorder.lock:
+                self.recorder.send_ended()
+                self._pipeline.drain()
+            for sink in list(self._pipeline.slow_sinks):
+                sink.flush()
+
+    def checkpoint(self) -> Position:
+        """Waits for the disk, but not for a subscriber."""
+        with self.recorder.lock:
+            checkpoint = self._final or self._now()
+            if not self._is_final_kept:
+                self._pipeline.checkpoint(checkpoint)
+                self._is_final_kept = self.is_closed
+        if not self.is_closed:
+            for sink in list(self._pipeline.slow_sinks):
+                sink.hurry()
+        if self._run:
+            self._run.flush()
+        return checkpoint.position
+
+    def rewind(self, step: int, evaluations: int | None) -> None:
+        """None stands for the latest checkpoint in that step."""
+        if self._run and self._run.is_pending:
+            self._run.start(self._pipeline, resumes=True)
+        position = Position(step, 1 << 62 if evaluations is None else evaluations)
+        with self.recorder.lock:
+            self.recorder.send_ended()
+            self._pipeline.drain()
+            self._position, self._evaluated = Position(step, evaluations or 0), 0
+            self.recorder.restart_at(step, self._pipeline.rewinding(position))
+            self._pipeline.drain()
+        if self._run:
+            self._run.flush()
+
+    def close(self) -> None:
+        """Ends the open step, and writes what is left."""
+        if self._is_finished:
+            return
+        recorder, run = self.recorder, self._run
+        if run and recorder.fired and not run.was_refused:
+            try:
+                self.claim_directory()
+            except OSError as error:
+                notify(f"nothing was written: {error}")
+        with recorder.lock:
+            self._final = self._final or self._now()
+            if recorder.gate.step == self._final.position.step:
+                recorder.end_step(recorder.gate.step + 1)
+            recorder.send_ended()
+            recorder.stop()
+            self._pipeline.drain()
+        self._pipeline.close()
+        if run:
+            run.release()
+        self._is_finished = True
+
+    def forget_parent(self) -> None:
+        """A forked child goes on in memory only. The run and the subscribers are its parent's."""
+        self.recorder.forget_parent()
+        self._pipeline.forget_parent()
+        if self._run:
+            self._run.release(in_forked_child=True)
+
+    def _now(self) -> Checkpoint:
+        step, open_step = self.recorder.gate.step, self.recorder.open_step()
+        self.recorder.send_ended()
+        channels = self._pipeline.totals()
+        parts = [p for p in self._pipeline.histories(open_step.parts) if p.mode == "eval"]
+        evaluation = merge(parts) if parts else None
+        channels["eval"] = _with_open_step(channels.get("eval", {}), open_step, "eval")
+
+        if self._position.step != step:
+            self._position, self._evaluated = Position(step), 0
+        evaluated = sum(int(part.table.count.sum()) for part in parts)
+        if evaluated != self._evaluated:
+            self._position, self._evaluated = (
+                Position(step, self._position.evaluations + 1),
+                evaluated,
+            )
+        return Checkpoint(self._position, {m: t for m, t in channels.items() if t}, evaluation)
+
+
+def _with_open_step(ended: Totals, open_step: OpenStep, mode: str) -> Totals:
+    return add_totals([ended, *(device.get(mode, {}) for device in open_step.channels)])
+
+
+def _forget_parents() -> None:
+    for recording in list(_open):
+        recording.forget_parent()
+
+
+os.register_at_fork(after_in_child=_forget_parents)
