@@ -5,10 +5,10 @@ NATIVE := $(shell find csrc -type f) setup.py
 CXX_FILES := $(shell find csrc tests/native -type f ! -name '*.py' ! -name '*.pyc')
 export MPLBACKEND := Agg
 
-.PHONY: demo test test-integrations test-package test-architectures lint lint-cuda format bench test-gpu clean
+.PHONY: demo test test-integrations test-zoo test-package test-architectures lint lint-cuda format bench test-gpu clean
 
 # Threads that spin while they wait slow the tests badly on a shared machine.
-test test-integrations: export OMP_WAIT_POLICY := passive
+test test-integrations test-zoo: export OMP_WAIT_POLICY := passive
 
 .venv/tools: requirements-dev.txt
 	$(PYTHON) -m venv .venv
@@ -34,6 +34,11 @@ test: .venv/installed
 
 test-integrations: .venv/installed .venv-integrations/installed
 	PYTHONPATH=src .venv-integrations/bin/pytest -m "not gpu" tests/integrations
+
+# The wide sweeps: public models, and ten times the seeds.
+test-zoo: .venv/installed .venv-integrations/installed
+	PYTHONPATH=src .venv-integrations/bin/pytest tests/zoo
+	LAYERSCOPE_TEST_SEEDS=120 $(BIN)/pytest tests/recording/test_random_lives.py tests/recording/test_views.py
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user.
 test-package: .venv/installed

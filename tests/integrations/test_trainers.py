@@ -112,7 +112,11 @@ def hugging_face(tmp_path, steps, **options):
     data = [{"input_ids": ids, "labels": ids} for ids in torch.randint(50, (60, 5))]
     callback = for_transformers.LayerscopeCallback(kinds=KINDS, path=tmp_path / "run")
     return transformers.Trainer(
-        transformers.GPT2LMHeadModel(config), arguments, train_dataset=data, callbacks=[callback]
+        transformers.GPT2LMHeadModel(config),
+        arguments,
+        train_dataset=data,
+        eval_dataset=data[:3],
+        callbacks=[callback],
     )
 
 
@@ -136,3 +140,12 @@ def test_trainer_cleans_up_after_an_exception(tmp_path):
         trainer.train()
     assert not any(module._forward_hooks for module in trainer.model.modules())
     assert layerscope.load(tmp_path / "run").steps.tolist() == [0]
+
+
+def test_trainer_keeps_the_evaluation_at_its_checkpoint(tmp_path):
+    options = {"eval_strategy": "steps", "eval_steps": 2}
+    hugging_face(tmp_path, 3, **options).train()
+    hugging_face(tmp_path, 4, **options).train(str(tmp_path / "out/checkpoint-2"))
+    history = layerscope.load(tmp_path / "run", mode="eval")
+    assert history.steps.tolist() == [2, 4]
+    assert history["lm_head", "activation"].count.tolist() == [3 * 5 * 50] * 2

@@ -251,3 +251,27 @@ def test_handles_follow_a_model_that_moves_after_watch():
             model.to(device)
             compiled(torch.ones(4, device=device))
     assert devices == [{"cpu"}, {"meta"}]
+
+
+def test_pending_changes_to_python_objects_survive():
+    class Box:
+        pass
+
+    def wiring(m, x):
+        box, item = Box(), Box()
+        box.items = [item]
+        item.scale = 3
+        x = m.first(x, box)
+        item.scale = 5
+        return m.second(x, box).sum()
+
+    def scaled():
+        return Wired(lambda m, x, box: m.linear(x) * box.items[0].scale, linear=nn.Linear(4, 4))
+
+    model, x = make_exact(Wired(wiring, first=scaled(), second=scaled())), exact_inputs(3, 4)
+    bare = model(x)
+    with layerscope.watch(model) as monitor:
+        watched = torch.compile(model, backend="aot_eager", fullgraph=True)(x)
+        watched.backward()
+    assert watched == bare != 0
+    assert monitor.history()["second.linear", "gradient"].mean.tolist() == [5]

@@ -1,0 +1,160 @@
+"""Monitors are driven at random, beside a plain model that keeps every tensor."""
+
+import contextlib
+import copy
+import os
+import random
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import layerscope
+from tests.recording.late_device import late_device
+from tests.recording.plain_hooks import exact_inputs
+from tests.reference import assert_channels, assert_summarizes
+
+ACTIVATION, GRADIENT = ("", "activation"), ("", "gradient")
+SEEDS = range(int(os.environ.get("LAYERSCOPE_TEST_SEEDS", 12)))
+
+
+class Rank:
+    """`kept` has a (mode, step, site, tensor) for all that a run should hold."""
+
+    def __init__(self, number, options, patch):
+        self.number, self.options, self.patch = number, options, patch
+        self.model, self.kept, self.step = nn.Identity(), [], 0
+
+    def __enter__(self):
+        self.patch.setenv("RANK", str(self.number))
+        return self
+
+    def __exit__(self, *exception):
+        self.patch.delenv("RANK")
+
+    def start(self, path):
+        self.monitor = layerscope.watch(self.model, path=path, channels=True, **self.options)
+
+    def run(self, rng, mode):
+        x = exact_inputs(rng.randint(1, 4), 3)
+        x[0, 0] = rng.choice([1, 1, 1, 50, torch.nan, torch.inf])
+        tensors = {ACTIVATION: x}
+        output = self.model.train(mode == "train")(x.clone().requires_grad_() * 1)
+        if mode == "train" and rng.random() < 0.7:
+            tensors[GRADIENT] = exact_inputs(*x.shape)
+            output.backward(tensors[GRADIENT])
+        if self.step % self.options["every"] == 0:
+            self.kept += [(mode, self.step, *item) for item in tensors.items()]
+
+    def checkpoint(self):
+        """A resumed job repeats the open step's training, but not its evaluation."""
+        kept = [one for one in self.kept if one[1] < self.step or one[0] == "eval"]
+        return self.monitor.state_dict(), self.step, kept
+
+    def restore(self, checkpoint):
+        state, self.step, kept = checkpoint
+        self.monitor.load_state_dict(copy.deepcopy(state))
+        self.kept = list(kept)
+
+
+def assert_holds(history, kept, mode):
+    kept = [one[1:] for one in kept if one[0] == mode]
+    assert set(history) == {site for _, site, _ in kept}
+    covered = 0
+    for entry, (first, last) in enumerate(zip(history.steps, history.last_steps, strict=True)):
+        for site in history:
+            tensors = [x for step, at, x in kept if at == site and first <= step <= last]
+            covered += len(tensors)
+            if tensors:
+                assert_summarizes(history[site][entry], tensors, note=f"{site} at {first}")
+            else:
+                assert history[site].count[entry] == 0
+    assert covered == len(kept)
+    assert np.all(history.steps[1:] > history.last_steps[:-1])
+    if outputs := [x for _, site, x in kept if site == ACTIVATION]:
+        assert_channels(history.channels[ACTIVATION], outputs, 1)
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_random_life(seed, is_late, tmp_path, monkeypatch):
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    options = {
+        "every": rng.choice([1, 1, 2, 3]),
+        "buffer_bytes": rng.choice([1, 6000, 1 << 20]),
+        "history_bytes": rng.choice([15_000, 60_000, 1 << 20]),
+    }
+    ranks = [Rank(number, options, monkeypatch) for number in range(rng.choice([1, 2]))]
+    monkeypatch.setenv("WORLD_SIZE", str(len(ranks)))
+    path, checkpoints, was_killed = tmp_path / "0", [], False
+
+    def on_all(action):
+        results = []
+        for rank in ranks:
+            with rank:
+                results.append(action(rank))
+        return results
+
+    def end_step(rank):
+        rank.monitor.step()
+        rank.step += 1
+
+    def go_back(index):
+        del checkpoints[index + 1 :]
+        on_all(lambda rank: rank.restore(checkpoints[index][rank.number]))
+
+    with late_device(seed) if is_late else contextlib.nullcontext() as device:
+        on_all(lambda rank: rank.start(path))
+        on_all(end_step)
+        for turn in range(1, 160):
+            if device:
+                device.advance(rng.choice([0, 0, 3, 40]))
+                device.index, waits = rng.randrange(2), device.waits
+            action = rng.choices(
+                ["train", "eval", "step", "read", "flush", "checkpoint", "roll back", "kill"],
+                [40, 10, 35, 3, 2, 5, 2, 1],
+            )[0]
+            if action in ("train", "eval"):
+                with rng.choice(ranks) as rank:
+                    rank.run(rng, action)
+            elif action == "step":
+                on_all(end_step)
+            elif action == "read" and not was_killed:
+                rank, mode = rng.choice(ranks), rng.choice(["train", "eval"])
+                assert_holds(rank.monitor.history(mode), rank.kept, mode)
+            elif action == "flush":
+                on_all(lambda rank: rank.monitor.flush())
+            elif action == "checkpoint":
+                checkpoints.append(on_all(Rank.checkpoint))
+            elif action == "roll back" and checkpoints:
+                go_back(rng.randrange(len(checkpoints)))
+            elif action == "kill" and checkpoints:  # what is on the disk now is all that survives
+                drafts = shutil.ignore_patterns(".*")
+                path, was_killed = shutil.copytree(path, tmp_path / str(turn), ignore=drafts), True
+                on_all(lambda rank: rank.monitor.close())
+                on_all(lambda rank: rank.start(path))  # noqa: B023
+                go_back(rng.randrange(len(checkpoints)))
+            if device and action in ("train", "eval", "step"):
+                assert device.waits == waits
+        on_all(lambda rank: rank.monitor.close())
+
+    for mode in ("train", "eval"):
+        everything = [one for rank in ranks for one in rank.kept]
+        assert_holds(layerscope.load(path, mode=mode), everything, mode)
+        for rank in [] if was_killed else ranks:
+            assert_holds(rank.monitor.history(mode), rank.kept, mode)
+
+
+def test_steps_run_far_ahead_of_a_device_that_has_done_nothing():
+    with late_device() as device:
+        monitor = layerscope.watch(model := nn.Identity(), buffer_bytes=3000, channels=True)
+        for step in range(50):
+            model(torch.full((2, 3), float(step)))
+            monitor.step()
+        assert device.waits == 0
+        assert monitor.history()[ACTIVATION].mean.tolist() == list(range(50))
+        assert device.waits > 0
+        monitor.close()
