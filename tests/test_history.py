@@ -1,3 +1,5 @@
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -43,3 +45,10 @@ def test_a_missing_site_is_explained(history, key, message):
     assert key not in history
     with pytest.raises(KeyError, match=message):
         history[key]
+
+
+def test_histories_with_other_steps_or_modes_are_unequal(history):
+    assert history == history.select()
+    later = history.steps + 1
+    assert history != dataclasses.replace(history, steps=later, last_steps=later)
+    assert history != dataclasses.replace(history, mode="eval")

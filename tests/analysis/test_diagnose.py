@@ -103,6 +103,8 @@ def test_thresholds_are_adjustable():
     assert (codes(history), codes(history, dead_share=0.9)) == ([], ["dead"])
     with pytest.raises(ValueError, match="spike_factor must be"):
         Thresholds(spike_factor=-1)
+    with pytest.raises(ValueError, match="patience must be"):
+        Thresholds(patience=2.5)
 
 
 def test_nothing_recorded_and_any_one_kind():
@@ -165,7 +167,7 @@ def test_a_stray_detach_and_a_forgotten_train_mode(tmp_path):
             model.train(step < 6)
             model[2](model[1](model[0](torch.randn(64, 4))).detach()).sum().backward()
             monitor.step()
-    for history in (monitor.history(), layerscope.load(tmp_path)):
+    for history in (monitor.gather(), monitor.history().coarsen(2), layerscope.load(tmp_path)):
         left, cut = diagnose(history)
         assert (left.code, left.step, "model.train()" in left.message) == ("silent", 6, True)
         assert (cut.name, cut.kind, cut.also) == ("1", "gradient", ("0",))

@@ -3,6 +3,7 @@
 import copy
 import pickle
 import types
+import unittest.mock
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -101,8 +102,16 @@ def test_a_users_function_owns_stats():
         get_hist(hook)
 
 
-def test_compute_stats_on_a_foreign_hook():
-    hook = types.SimpleNamespace(stats=None, is_forward=True)
+@pytest.mark.timeout(20)
+def test_a_learner_that_answers_every_attribute():
+    stats, learner = ActivationStats(nn.ReLU()), unittest.mock.MagicMock()
+    stats.set_learner(learner)
+    assert stats.learner is learner
+
+
+@pytest.mark.parametrize("stats", [None, ([], [], [])])
+def test_compute_stats_on_a_foreign_hook(stats):
+    hook = types.SimpleNamespace(stats=stats, is_forward=True)
     for _ in range(2):
         compute_stats(hook, None, (), torch.tensor([0.1, 0.1, 0.1, 5.0]))
     assert get_min(hook, (0, 2)).tolist() == [0.75, 0.75]

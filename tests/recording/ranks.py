@@ -93,6 +93,15 @@ def different_windows():
     assert monitor.gather()["weight", "weight"].count.sum() == 300 * 64
 
 
+def left_in_eval():
+    model = nn.Linear(4, 4)
+    with layerscope.watch(model) as monitor:
+        for step in range(12):
+            model.train(step < 6)(torch.randn(64, 4)).square().sum().backward()
+            monitor.step()
+    assert "model.train()" in layerscope.diagnose(monitor.gather())[0].message
+
+
 def placements(mesh):
     torch.manual_seed(2)
     x, monitor = exact_inputs(5, 3), layerscope.watch(nn.ReLU())
@@ -137,6 +146,7 @@ if WORLD == 2:
     check("compiled", split, 1, 0, torch.compile(split, backend="aot_eager", fullgraph=True))
     different_layers()
     different_windows()
+    left_in_eval()
     placements(mesh)
     no_added_collectives(mesh)
 else:

@@ -62,3 +62,5 @@ def test_wrong_arguments():
         layerscope.watch(nn.ReLU(), channels="last")
     with pytest.raises(ValueError, match="add 'activation'"):
         layerscope.watch(nn.ReLU(), kinds="gradient", channels=True)
+    with pytest.raises(ValueError, match="channels names 'typo'"):
+        layerscope.watch(nn.Sequential(nn.ReLU()), channels={"typo": 1})

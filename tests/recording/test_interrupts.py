@@ -16,6 +16,9 @@ from layerscope.kernels import _native
 SOURCE = str(Path(layerscope.__file__).parent)
 ACTIVATION, WEIGHT = ("", "activation"), ("weight", "weight")
 
+# Python itself drops an interrupt that arrives inside a weak reference's callback.
+pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+
 
 @contextlib.contextmanager
 def at_point(number, handler):
