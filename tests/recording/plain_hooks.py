@@ -40,7 +40,7 @@ def record_plainly(model, run, names=None):
     """The tensors of each site during `run(model)`.
 
     Each output is replaced by a clone, so no later in-place operation can touch what is kept.
-    A module that returns its input sees that tensor's total gradient.
+    A module that returns its input, or also uses its output, sees that tensor's total gradient.
     """
     seen, handles = defaultdict(list), []
 
@@ -48,7 +48,10 @@ def record_plainly(model, run, names=None):
         def hook(module, args, output):
             leaves = tree_flatten_with_path(output)[0]
             leaves = [(p, x) for p, x in leaves if torch.is_tensor(x) and x.is_floating_point()]
-            private = {id(x): x if any(x is a for a in args) else x.clone() for _, x in leaves}
+            private = {
+                id(x): x if x._base is None or any(x is a for a in args) else x.clone()
+                for _, x in leaves
+            }
             for index, (path, x) in enumerate(leaves):
                 site, kept = name + keystr(path) * bool(index), private[id(x)]
                 seen[site, "activation"].append(x.detach().clone())
@@ -70,7 +73,7 @@ def record_plainly(model, run, names=None):
 
 
 def assert_matches(history, seen, entry=0):
-    assert set(history) == set(seen)
+    assert set(history) == set(seen), set(history) ^ set(seen)
     for site, tensors in seen.items():
         if tensors is not None:
             assert_summarizes(history[site][entry], tensors, note=str(site))

@@ -1,18 +1,20 @@
 """Run by test_distributed.py under torchrun. Each rank compares with its own single-process run."""
 
 import sys
+import warnings
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed import pipelining
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import layerscope
-from layerscope.data.sites import KINDS
+from layerscope.data.sites import KINDS, MODULE_KINDS
 from tests.recording.plain_hooks import exact_inputs, make_exact
 from tests.reference import assert_same_history, assert_summarizes
 
@@ -37,7 +39,8 @@ def train(model, replicas=1, replica=0, call=None, **options):
         x = exact_inputs(9, 5).tensor_split(replicas)[replica]
         (call or model)(x).square().sum().backward()
         for parameter in model.parameters():
-            parameter.grad.mul_(replicas)
+            if parameter.grad is not None:  # FSDP1 gives none for an empty shard
+                parameter.grad.mul_(replicas)
         # The first step must leave whole numbers, for the second to be exact.
         optimizer.param_groups[0]["lr"] = 0 if step == 0 else 2**-4
         optimizer.step()
@@ -102,6 +105,31 @@ def left_in_eval():
     assert "model.train()" in layerscope.diagnose(monitor.gather())[0].message
 
 
+def first_fsdp():
+    model = FullyShardedDataParallel(build(), device_id=torch.device("cpu"), use_orig_params=True)
+    with warnings.catch_warnings(record=True) as caught:
+        history = train(model, 2, RANK).gather()
+    assert sum("layerscope: FSDP1" in str(warning.message) for warning in caught) == 1
+    assert_same_history(history.select(kind=MODULE_KINDS), WANT.select(kind=MODULE_KINDS))
+
+
+def pipeline(schedule_type):
+    """A schedule first rehearses on made-up values, and may run a layer's backward twice."""
+    model, cpu = build(), torch.device("cpu")
+    if schedule_type is pipelining.ScheduleInterleavedZeroBubble:
+        parts = [model[:1], model[1:3], model[3:4], model[4:]]
+        stages = [pipelining.PipelineStage(parts[i], i, 4, cpu) for i in (RANK, RANK + 2)]
+    else:
+        stages = pipelining.PipelineStage(model[3:] if RANK else model[:3], RANK, 2, cpu)
+    schedule = schedule_type(stages, 4, loss_fn=lambda y, _: y.square().sum(), scale_grads=False)
+    x, twin = exact_inputs(8, 5), build()
+    with layerscope.watch(model, kinds=MODULE_KINDS) as monitor:
+        schedule.step(target=x) if RANK else schedule.step(x)
+    with layerscope.watch(twin, kinds=MODULE_KINDS) as alone:
+        twin(x).square().sum().backward()
+    assert_same_history(monitor.gather(), alone.history())
+
+
 def placements(mesh):
     torch.manual_seed(2)
     x, monitor = exact_inputs(5, 3), layerscope.watch(nn.ReLU())
@@ -147,6 +175,9 @@ if WORLD == 2:
     different_layers()
     different_windows()
     left_in_eval()
+    first_fsdp()
+    for name in ("GPipe", "1F1B", "InterleavedZeroBubble"):
+        pipeline(getattr(pipelining, f"Schedule{name}"))
     placements(mesh)
     no_added_collectives(mesh)
 else:

@@ -10,7 +10,13 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import layerscope
-from tests.recording.plain_hooks import Wired, exact_inputs, make_exact
+from tests.recording.plain_hooks import (
+    Wired,
+    assert_matches,
+    exact_inputs,
+    make_exact,
+    record_plainly,
+)
 from tests.reference import assert_same_history
 
 non_reentrant = functools.partial(checkpoint, use_reentrant=False)
@@ -275,3 +281,13 @@ def test_pending_changes_to_python_objects_survive():
         watched.backward()
     assert watched == bare != 0
     assert monitor.history()["second.linear", "gradient"].mean.tolist() == [5]
+
+
+@pytest.mark.parametrize("compiles_forward", [False, True])
+def test_compiled_autograd(compiles_forward):
+    model = make_exact(nn.Sequential(nn.Linear(4, 5), nn.ReLU(), nn.Linear(5, 2)))
+    x, compiler = exact_inputs(3, 4), torch.compile(backend="aot_eager")
+    seen = record_plainly(model, lambda model: model(x).square().sum().backward())
+    with layerscope.watch(model) as monitor, torch._dynamo.compiled_autograd._enable(compiler):
+        (compiler(model) if compiles_forward else model)(x).square().sum().backward()
+    assert_matches(monitor.history(), seen)

@@ -58,7 +58,7 @@ TIMM = {
         "num_heads": (2, 2),
         "window_size": 4,
     },
-    "mixer_s16_224": {"img_size": 32, "embed_dim": 24, "num_blocks": 2},
+    "mixer_s16_224": {"img_size": 32},
 }
 
 

@@ -12,7 +12,7 @@ from tests.reference import assert_channels
 from tests.zoo.architectures import BUILDERS
 
 COMPILED = (
-    *("llama", "mistral", "qwen3", "gemma", "gpt2", "gpt_neox", "bert", "t5"),
+    *("llama", "mistral", "qwen3", "gemma", "phi3", "gpt_neox", "bert", "t5"),
     *("resnet10t", "test_convnext", "vit_tiny_patch16_224", "swin_tiny_patch4_window7_224", "unet"),
 )
 

@@ -16,9 +16,22 @@ from torch.optim.optimizer import (
 from torch.utils.hooks import RemovableHandle
 
 from ..data.sites import Site
-from ..kernels.torch_private import optimizer_steps_running, scale_left_to, unobserved
-from ..notices import first_line
+from ..kernels.torch_private import (
+    flat_sharding,
+    optimizer_steps_running,
+    scale_left_to,
+    unobserved,
+)
+from ..notices import first_line, notify
 from .listener import HasMode, Listener, Receiver, Source, mode_name
+
+_FLAT_SHARDS = {
+    "FSDP1": "FSDP1's shards do not say which parts of a parameter they hold. When ranks merge, "
+    "weight, weight_gradient and update may count padding, and count equal shards once. The other "
+    "kinds are exact; with fully_shard all are",
+    "ZeRO": "DeepSpeed's ZeRO keeps gradients and updates, and in stage 3 the weights, in "
+    "partitions of its own, so those kinds stay silent. The kinds of modules are exact",
+}
 
 
 class ParameterTap:
@@ -36,6 +49,7 @@ class ParameterTap:
         self._find_parameters = find_parameters
         self._has_optimizer = has_scaler
         self._receivers: dict[tuple[str, str, str], Receiver] = {}
+        self._has_checked_shards = False
         self.begin_step()
 
     def attach(self, optimizers: Sequence[Optimizer]) -> list[RemovableHandle]:
@@ -64,7 +78,12 @@ class ParameterTap:
     def end_step(self) -> None:
         if not self._listener.gate.on:
             return
-        for name, parameter in self._find_parameters().items():
+        parameters = self._find_parameters()
+        if not self._has_checked_shards:
+            self._has_checked_shards = True
+            for library in set(filter(None, map(flat_sharding, parameters.values()))):
+                notify(_FLAT_SHARDS[library])
+        for name, parameter in parameters.items():
             # With no optimizer, the gradients are those that are there.
             if "weight_gradient" in self._kinds and not self._has_optimizer:
                 self._receiver(name, "weight_gradient").record(parameter.grad)

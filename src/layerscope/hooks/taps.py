@@ -19,6 +19,8 @@ from ..kernels.torch_private import (
     backward_pass_id,
     hook_unless_view,
     in_backward_of_several_outputs,
+    in_pipeline_rehearsal,
+    in_pipeline_stage,
     is_jit_tracing,
     never_a_compiled_frame,
 )
@@ -42,13 +44,16 @@ class _Tap:
         self._receivers: dict[tuple[Any, ...], Receiver] = {}
         self._warmed_up: set[tuple[Any, ...]] = set()
         self._handles = compiled.Handles(self._from_graph)
+        self._is_staged = False  # whether one of torch's pipeline schedules runs this module
 
     def _take(self, x: Tensor, path: str, kind: str) -> None:
         """A tensor of the forward pass."""
         if is_compiling():
             compiled.emit(x, self._handles, path, kind, self._model.training)
         elif self._listener.wanted() and backward_pass_id() == -1 and not is_jit_tracing():
-            self._receiver(path, kind, self._model.training).record(x)
+            receiver = self._receiver(path, kind, self._model.training)
+            if not (self._is_staged and in_pipeline_rehearsal()):
+                receiver.record(x)
 
     def _from_graph(self, x: Tensor, path: str, kind: str, training: bool, is_shard: bool) -> None:
         if not self._gate.awake or (kind != "gradient" and backward_pass_id() != -1):
@@ -59,11 +64,14 @@ class _Tap:
         if is_warm_up or self._listener.wanted():
             self._warmed_up.add(form)
             may_be_made_up = kind == "gradient" and in_backward_of_several_outputs()
-            self._receiver(path, kind, training, is_shard, may_be_made_up).record(x)
+            receiver = self._receiver(path, kind, training, is_shard, may_be_made_up)
+            if not (self._is_staged and in_pipeline_rehearsal()):
+                receiver.record(x)
 
     def _receiver(self, path: str, kind: str, training: bool, *facts: bool) -> Receiver:
         key = path, kind, training, *facts
         if key not in self._receivers:
+            self._is_staged |= in_pipeline_stage()
             source = Source(Site(self._site_name(path), kind), mode_name(training), *facts)
             self._receivers[key] = self._listener.receiver(source)
         return self._receivers[key]
@@ -142,6 +150,10 @@ class OutputTap(_Tap):
     ) -> None:
         key = path, self._model.training
         take_values, take_gradient = self._takers.get(key) or self._find_takers(*key)
+        if self._is_staged:
+            if in_pipeline_rehearsal():
+                return
+            take_gradient = take_gradient and _only_once(take_gradient)
         if take_values and backward_pass_id() == -1:
             take_values(x)
         if take_gradient:
@@ -165,6 +177,12 @@ class OutputTap(_Tap):
             if self._gradient:
                 others = inputs if isinstance(output, Tensor) else (inputs, output)
                 compiled.emit_gradient(x, others, self._handles, path, self._model.training)
+
+
+def _only_once(record: _Record) -> _Record:
+    """Zero-bubble schedules run a layer's backward twice: for its inputs, then for its weights."""
+    waiting = [record]
+    return lambda gradient: waiting.pop()(gradient) if waiting else None
 
 
 never_a_compiled_frame(InputTap.__call__, OutputTap.__call__, NamedTap.__call__)

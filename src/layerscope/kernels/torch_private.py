@@ -166,12 +166,34 @@ def own_parameters(module: torch.nn.Module) -> Any:
 
 def optimizer_steps_running() -> int:
     """How many calls of an optimizer's `step` this thread is inside."""
+    return _callers_in(_OPTIMIZER_FILE).count("wrapper")
+
+
+def in_pipeline_stage() -> bool:
+    stages = sys.modules.get("torch.distributed.pipelining.stage")
+    return stages is not None and bool(_callers_in(stages.__file__))
+
+
+def in_pipeline_rehearsal() -> bool:
+    """Whether a stage is finding its shapes, by a pass on made-up or uninitialized values."""
+    callers = _callers_in(sys.modules["torch.distributed.pipelining.stage"].__file__)
+    return "_prepare_forward_infra" in callers or "_prepare_backward_infra" in callers
+
+
+def _callers_in(file: str | None) -> list[str]:
     frame: Any = sys._getframe()
-    count = 0
+    names = []
     while frame := frame.f_back:
-        code = frame.f_code
-        count += code.co_name == "wrapper" and code.co_filename == _OPTIMIZER_FILE
-    return count
+        if frame.f_code.co_filename == file:
+            names.append(frame.f_code.co_name)
+    return names
+
+
+def flat_sharding(parameter: torch.Tensor) -> str | None:
+    """The library that keeps this parameter's state in flat shards of its own, if one does."""
+    if hasattr(parameter, "_fsdp_flattened"):
+        return "FSDP1"
+    return "ZeRO" if hasattr(parameter, "ds_id") or hasattr(parameter, "_hp_mapping") else None
 
 
 def is_tensor_parallel(module: torch.nn.Module) -> bool:
