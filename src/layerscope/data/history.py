@@ -13,7 +13,8 @@ import numpy as np
 from ..tables import Rows, html_table, text_table
 from .channels import Channels
 from .sites import Names, Site, chosen_sites, shown, suggestion
-from .summary import COLUMNS, COUNTS, Array, Summary, blank, cells_of, merge_groups
+from .summary import COLUMNS, COUNTS, Array, Summary, blank, cells_of
+from .table import Table, as_slice
 
 if TYPE_CHECKING:
     import pandas
@@ -28,7 +29,7 @@ Steps = range | slice | tuple[int | None, int | None] | None
 class History(Mapping[tuple[str, str], Summary]):
     """Maps `(name, kind)`, in execution order, to a `Summary` with one entry for each of `steps`.
 
-    Where a site did not run in a step, its count there is 0 and its moments are NaN.
+    Where a site did not run or record in a step, its count there is 0 and its moments are NaN.
 
     >>> import torch, layerscope
     >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU())
@@ -43,8 +44,8 @@ class History(Mapping[tuple[str, str], Summary]):
 
     sites: tuple[Site, ...]
     """In execution order."""
-    table: Summary
-    """All summaries, with an axis of entries and one of sites."""
+    table: Table
+    """All summaries, with an axis of entries and one of sites. A plain Summary is taken too."""
     steps: Array
     """The step of each entry, or the first one where an entry is a window of merged steps."""
     last_steps: Array
@@ -68,7 +69,9 @@ class History(Mapping[tuple[str, str], Summary]):
         shape = len(self.steps), len(self.sites)
         if not len(self.last_steps) == len(self.skipped) == len(self.steps):
             raise ValueError("steps, last_steps and skipped must have the same length")
-        if self.table.shape not in (shape, (0, 0)):  # an outline has no table
+        if not isinstance(self.table, Table):
+            object.__setattr__(self, "table", Table.of(self.table))
+        if self.table.shape != shape:
             raise ValueError(f"expected a table of {shape} summaries, got {self.table.shape}")
 
     @property
@@ -117,10 +120,11 @@ class History(Mapping[tuple[str, str], Summary]):
         """With wider entries, each of which covers some of these. Those that cover none go."""
         if not len(self.steps):
             return self
-        rows, starts = np.unique(np.searchsorted(steps, self.steps, "right") - 1, return_index=True)
+        places = np.searchsorted(steps, self.steps, "right") - 1
+        rows, starts, groups = np.unique(places, return_index=True, return_inverse=True)
         return dataclasses.replace(
             self,
-            table=self.table if len(rows) == len(self.steps) else merge_groups(self.table, starts),
+            table=self.table.regrouped(groups, len(rows)),
             steps=steps[rows],
             last_steps=last_steps[rows],
             skipped=np.logical_or.reduceat(self.skipped, starts),
@@ -140,6 +144,7 @@ class History(Mapping[tuple[str, str], Summary]):
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Version 0.1.0 had private names.
         vars(self).update({name.lstrip("_"): value for name, value in state.items()})
+        self.__post_init__()
 
     def __getitem__(self, site: tuple[str, str]) -> Summary:
         if site not in self.columns:
@@ -173,7 +178,7 @@ class History(Mapping[tuple[str, str], Summary]):
         return f"History of {len(self)} sites{silent}; {span}; {self.mode} mode"
 
     def _totals(self, most: int | None) -> tuple[Sequence[str], Rows]:
-        totals = self.table[:, :most].total()
+        totals = self.take(sites=np.arange(len(self)) < (most or len(self))).table.total()
         rows = [
             (shown(name), kind, *cells_of(totals[i]))
             for i, (name, kind) in enumerate(self.sites[:most])
@@ -189,18 +194,20 @@ class History(Mapping[tuple[str, str], Summary]):
 
     @cached_property
     def nbytes(self) -> int:
-        return sum(values.nbytes for values in self.table.fields.values())
+        return self.table.nbytes
 
-    def take(self, entries: Array, sites: Array) -> History:
-        """By two masks. It shares this history's memory where the choice is consecutive."""
-        rows = as_slice(np.flatnonzero(entries))
+    def take(self, entries: Array | None = None, sites: Array | None = None) -> History:
+        """By masks. It shares this history's memory where the choice is consecutive."""
+        rows = np.arange(len(self.steps)) if entries is None else np.flatnonzero(entries)
+        columns = np.arange(len(self)) if sites is None else np.flatnonzero(sites)
+        some = as_slice(rows)
         return dataclasses.replace(
             self,
-            sites=tuple(itertools.compress(self.sites, sites)),
-            table=self.table[rows][:, as_slice(np.flatnonzero(sites))],
-            steps=self.steps[rows],
-            last_steps=self.last_steps[rows],
-            skipped=self.skipped[rows],
+            sites=self.sites if sites is None else tuple(itertools.compress(self.sites, sites)),
+            table=self.table.take(rows, columns),
+            steps=self.steps[some],
+            last_steps=self.last_steps[some],
+            skipped=self.skipped[some],
         )
 
     def pruned(self) -> History:
@@ -210,8 +217,7 @@ class History(Mapping[tuple[str, str], Summary]):
 
     def long_columns(self) -> dict[str, Array]:
         """Site by site, since a site's rows resemble each other and so compress well."""
-        sites, rows = np.nonzero(self.table.count.T)
-        cells = self.table[rows, sites]
+        rows, sites, cells = self.table.filled_cells()
         return {
             "step": self.steps[rows],
             "last_step": self.last_steps[rows],
@@ -270,12 +276,12 @@ def last_eval_backward(parts: Iterable[History]) -> int:
     """The last step in which one of these has a gradient in eval mode, or -1."""
     last = -1
     for part in parts:
-        gradients = [site.kind == "gradient" for site in part] if part.mode == "eval" else []
-        if any(gradients):
-            steps = part.last_steps
-            if part.table.shape != (0, 0):  # an outline does not say at which of its steps
-                steps = steps[part.table.count[:, gradients].any(axis=1)]
-            last = int(steps.max(initial=last))
+        if part.mode == "eval":
+            gradients = part.take(sites=np.array([site.kind == "gradient" for site in part], bool))
+            for rows, _, cells in gradients.table.sheets:
+                is_outline = cells.shape == (0, 0)  # which does not say at which of its steps
+                filled = rows if is_outline else rows[cells.count.any(axis=1)]
+                last = int(part.last_steps[filled].max(initial=last))
     return last
 
 
@@ -290,19 +296,17 @@ def check_mode(mode: str | None) -> None:
         raise ValueError(f"mode must be 'train', 'eval' or None, got {mode!r}")
 
 
-def empty_history(bins: int, bins_range: tuple[float, float], mode: str) -> History:
+def empty_history(
+    bins: int, bins_range: tuple[float, float], mode: str, sites: tuple[Site, ...] = ()
+) -> History:
     steps = np.zeros(0, np.int64)
-    return History((), blank((0, 0), bins, bins_range), steps, steps, np.zeros(0, bool), mode)
+    table = Table((0, len(sites)), [], blank((), bins, bins_range))
+    return History(sites, table, steps, steps, np.zeros(0, bool), mode)
 
 
 def history_of_calls(site: Site, calls: Summary, mode: str) -> History:
     """For tools that record call by call: call n is step n."""
     steps = np.arange(len(calls.count))
-    return History((site,), calls[:, None], steps, steps, np.zeros(len(steps), bool), mode)
-
-
-def as_slice(indices: Array) -> Array | slice:
-    """A slice gives a view where an array of indices would give a copy."""
-    if len(indices) and (np.diff(indices) == 1).all():
-        return slice(int(indices[0]), int(indices[-1]) + 1)
-    return indices
+    return History(
+        (site,), Table.of(calls[:, None]), steps, steps, np.zeros(len(steps), bool), mode
+    )

@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from .history import History, as_slice, entries
+from .history import History, entries
 from .sites import execution_order
-from .summary import blank, merge_into, require_same_edges
+from .summary import Array, require_same_edges
+from .table import outline_for
 
 
 def outline(history: History) -> History:
     """All but the numbers: enough to make room for them."""
-    return dataclasses.replace(
-        history, table=blank((0, 0), history.table.bins, history.table.bins_range)
-    )
+    return dataclasses.replace(history, table=history.table.outline())
 
 
 def merge(parts: Sequence[History], window: int = 1, cuts: Sequence[int] = ()) -> History:
@@ -30,16 +28,30 @@ def merge(parts: Sequence[History], window: int = 1, cuts: Sequence[int] = ()) -
 
 def room_for(parts: Sequence[History], window: int = 1, cuts: Sequence[int] = ()) -> History:
     """An empty history that `absorb` can add each of `parts` to. They may be outlines."""
-    first = parts[0]
-    sites = execution_order(part.sites for part in parts)
+    planned = merged_outline(parts, window, cuts)
+    return dataclasses.replace(planned, table=planned.table.filled_in())
+
+
+def merged_outline(parts: Sequence[History], window: int = 1, cuts: Sequence[int] = ()) -> History:
+    sites = tuple(execution_order(part.sites for part in parts))
+    position = {site: column for column, site in enumerate(sites)}
     steps, last_steps = entries(parts, window, cuts)
+    blocks: dict[object, tuple[Array, Array]] = {}  # most parts have the same sites
+    for part in parts:
+        places = np.searchsorted(steps, part.steps, "right") - 1
+        for rows, columns, _ in part.table.sheets:
+            key = part.sites, columns.tobytes()
+            if (block := blocks.get(key)) is None:
+                own = [position[part.sites[column]] for column in columns.tolist()]
+                block = blocks[key] = np.zeros(len(steps), bool), np.array(own)
+            block[0][places[rows]] = True
     return History(
-        tuple(sites),
-        blank((len(steps), len(sites)), first.table.bins, first.table.bins_range),
+        sites,
+        outline_for((len(steps), len(sites)), list(blocks.values()), parts[0].table),
         steps,
         last_steps,
         np.zeros(len(steps), bool),
-        first.mode,
+        parts[0].mode,
         tuple(dict.fromkeys(site for part in parts for site in part.watched)),
         {name: kind for part in parts for name, kind in part.module_types.items()},
         replica_groups={s: group for part in parts for s, group in part.replica_groups.items()},
@@ -48,7 +60,7 @@ def room_for(parts: Sequence[History], window: int = 1, cuts: Sequence[int] = ()
 
 
 def absorb(target: History, part: History) -> None:
-    """Adds `part`, in place, to a history that has all its sites and covers all its steps."""
+    """Adds `part`, in place, to a history that has room for it."""
     require_same_edges(target.table, part.table)
     if not len(part.steps):
         return
@@ -56,7 +68,4 @@ def absorb(target: History, part: History) -> None:
     rows = np.searchsorted(target.steps, part.steps)
     target.skipped[rows] |= part.skipped
     columns = np.array([target.columns[site] for site in part.sites], np.intp)
-    index: Any = as_slice(rows), as_slice(columns)
-    if not any(isinstance(axis, slice) for axis in index):
-        index = np.ix_(rows, columns)
-    merge_into(target.table, index, part.table)
+    target.table.add(rows, columns, part.table)

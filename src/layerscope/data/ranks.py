@@ -16,7 +16,7 @@ import numpy as np
 from .history import History, entries
 from .merging import absorb, merge, room_for
 from .sites import Site
-from .summary import MOMENTS, Array, Summary, erase
+from .summary import MOMENTS, Array, Summary
 
 _MIX = np.uint64(0x9E3779B97F4A7C15)  # 2^64 over the golden ratio: odd, and well mixed
 
@@ -44,9 +44,8 @@ class RankMerger:
         part = part.regrouped(self._steps, self._last_steps)
         is_window = part.steps < part.last_steps
         if part.replica_groups and is_window.any():  # the rank's other files may add to these
-            every_site = np.ones(len(part), bool)
-            self._windows[rank].append(merge([part.take(is_window, every_site)]))
-            part = part.take(~is_window, every_site)
+            self._windows[rank].append(merge([part.take(is_window)]))
+            part = part.take(~is_window)
         self.add_rank(part)
 
     def forget_before(self, step: int) -> None:
@@ -71,7 +70,7 @@ class RankMerger:
         for row, (step, mine) in enumerate(zip(part.steps.tolist(), prints.tolist(), strict=True)):
             repeated[row, columns] = [value in self._seen[step] for value in mine]
             self._seen[step].update(mine)
-        erase(part.table, repeated)
+        part.table.erase(repeated)
 
 
 def _fingerprints(table: Summary, columns: list[int], salts: Array) -> Array:

@@ -6,8 +6,6 @@ import dataclasses
 from collections import defaultdict, deque
 from collections.abc import Sequence
 
-import numpy as np
-
 from ..data.history import History
 from ..data.merging import merge
 
@@ -93,5 +91,5 @@ class Archive:
 
 
 def _before(parts: deque[History], step: int) -> deque[History]:
-    kept = (part.take(part.last_steps < step, np.ones(len(part), bool)) for part in parts)
+    kept = (part.take(part.last_steps < step) for part in parts)
     return deque(part for part in kept if len(part.steps))

@@ -12,6 +12,7 @@ from torch import Tensor
 from ..data.history import History
 from ..data.sites import Site
 from ..data.summary import Array, Summary, note_rank
+from ..data.table import Table
 from ..hooks.listener import Source
 from ..kernels import rows
 
@@ -80,7 +81,9 @@ def parts_of(
         shared = {
             s: label.replica_group for s, label in own.items() if label.replica_group is not None
         }
-        history = History(tuple(own), table, at, at, skipped[entries], mode, replica_groups=shared)
+        history = History(
+            tuple(own), Table.of(table), at, at, skipped[entries], mode, replica_groups=shared
+        )
         doubtful = frozenset(site for site, label in own.items() if label.source.may_be_made_up)
         parts.append(Part(history, doubtful))
     return parts

@@ -132,6 +132,6 @@ def _runs(parts: list[History]) -> Iterator[list[History]]:
             yield run
             run, cells = [], 0
         run.append(part)
-        cells += len(part) * len(part.steps)
+        cells += part.table.size
     if run:
         yield run

@@ -75,7 +75,7 @@ class Recording:
         # An empty part at the front sets the order, which no one device's part knows.
         present = {site for part in own for site in part}
         order = tuple(site for site, in_mode in fired if in_mode == mode and site in present)
-        front = dataclasses.replace(self._pipeline.empty(mode), sites=order)
+        front = self._pipeline.empty(mode, order)
         return dataclasses.replace(
             self._pipeline.described(merge([front, *own])),
             channels=_with_open_step(channels[mode], open_step, mode),

@@ -11,7 +11,6 @@ import numpy as np
 
 from ..data.history import History
 from ..data.sites import Site
-from ..data.summary import erase
 from .batch import Part
 
 
@@ -29,6 +28,6 @@ class MadeUpGradients:
         is_activation = np.array([site.kind == "activation" for site in history])
         explained = ((count > 0) & ~nonzero & is_activation).any(axis=1, keepdims=True)
         doubtful = np.array([site in in_doubt for site in history])
-        erase(history.table, doubtful & ~np.logical_or.accumulate(nonzero) & ~explained)
+        history.table.erase(doubtful & ~np.logical_or.accumulate(nonzero) & ~explained)
         self._believed.update(history.sites[i] for i in np.flatnonzero(nonzero.any(axis=0)))
         return history.pruned()

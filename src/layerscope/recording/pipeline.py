@@ -10,6 +10,7 @@ from typing import Any
 from ..data.channels import Totals, add_totals
 from ..data.checkpoints import Checkpoint, Position
 from ..data.history import History, empty_history
+from ..data.sites import Site
 from ..hooks.model import Watched
 from ..kernels.binning import Binning
 from ..kernels.whole import Call
@@ -107,8 +108,8 @@ class Pipeline:
         self.slow_sinks = []
         self._on_their_way = {}
 
-    def empty(self, mode: str) -> History:
-        return self.described(empty_history(self._binning.bins, self._binning.range, mode))
+    def empty(self, mode: str, sites: tuple[Site, ...] = ()) -> History:
+        return self.described(empty_history(self._binning.bins, self._binning.range, mode, sites))
 
     def described(self, history: History) -> History:
         types = self.watched.types

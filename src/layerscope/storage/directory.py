@@ -75,7 +75,7 @@ class RunDirectory:
             self._next_number += 1
         parquet.write(file, history, self._rank)
         self._growing[history.mode] = file, history
-        if len(history.steps) * len(history) >= _FULL_FILE:
+        if history.table.size >= _FULL_FILE:
             del self._growing[history.mode]
         first, stop = int(history.steps[0]), int(history.last_steps[-1]) + 1
         before_now = self._steps.get(history.mode, range(first, stop))

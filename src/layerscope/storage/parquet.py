@@ -12,9 +12,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..data.history import History, empty_history
+from ..data.history import History
 from ..data.sites import Site
 from ..data.summary import COUNTS, FAULT_RANK, HISTOGRAMS, MOMENTS, Array, blank, note_rank
+from ..data.table import Sheet, Table, as_slice, counting
 from ..files import write_atomically
 
 VERSION = 1
@@ -74,6 +75,9 @@ def write(path: Path, history: History, rank: int) -> None:
         "module_types": dict(history.module_types),
         "replica_groups": [history.replica_groups.get(site) for site in history],
     }
+    if not history.table.is_whole:
+        sheets = history.table.sheets
+        description["sheets"] = [[rows.tolist(), columns.tolist()] for rows, columns, _ in sheets]
     write_table(path, table, description)
 
 
@@ -128,23 +132,23 @@ def read(path: Path) -> History:
     with file:
         table = file.read()
     history = _outline(description)
-    cells = blank((len(history.steps), len(history)), history.table.bins, history.table.bins_range)
+    cells = history.table.filled_in()
     rows = np.searchsorted(history.steps, table["step"].to_numpy())
-    index = rows, _site_columns(table, history)
     history.skipped[rows] = table["skipped"].to_numpy()
 
     stored = {
         name: _to_numpy(table[name]) for name in ("count", *MOMENTS, *COUNTS) if name != "finite"
     }
-    stored["finite"] = stored["count"] - stored["nans"] - stored["pos_infs"] - stored["neg_infs"]
-    for name in COUNTS:
-        cells.fields[name][index] = (
-            stored[name].reshape(len(rows), -1) if name in HISTOGRAMS else stored[name]
-        )
-    for name in MOMENTS:
-        cells.fields[name][index] = np.where(stored["finite"], stored[name], 0)
-    if description["rank"] or description["names_rank"]:
-        note_rank(cells, description["rank"])
+    count = stored.pop("count")
+    stored["finite"] = count - stored["nans"] - stored["pos_infs"] - stored["neg_infs"]
+    stored |= {name: np.where(stored["finite"], stored[name], 0) for name in MOMENTS}
+    stored |= {name: stored[name].reshape(len(rows), -1) for name in HISTOGRAMS}
+    for sheet, lines, columns in cells.parts_with(_site_columns(table, history)):
+        index = np.searchsorted(sheet.rows, rows[lines]), columns
+        for name, values in stored.items():
+            sheet.cells.fields[name][index] = values[as_slice(lines)]
+        if description["rank"] or description["names_rank"]:
+            note_rank(sheet.cells, description["rank"])
     return dataclasses.replace(history, table=cells)
 
 
@@ -152,12 +156,17 @@ def _outline(description: dict[str, Any]) -> History:
     sites = tuple(map(Site._make, description["sites"]))
     groups = zip(sites, description["replica_groups"], strict=True)
     lo, hi = description["bins_range"]
-    return dataclasses.replace(
-        empty_history(description["bins"], (lo, hi), description["mode"]),
-        sites=sites,
-        steps=np.array(description["steps"], np.int64),
-        last_steps=np.array(description["last_steps"], np.int64),
-        skipped=np.zeros(len(description["steps"]), bool),
+    steps = np.array(description["steps"], np.int64)
+    nothing = blank((0, 0), description["bins"], (lo, hi))
+    places = description.get("sheets", [(counting(len(steps)), counting(len(sites)))])
+    sheets = [Sheet(np.asarray(rows), np.asarray(columns), nothing) for rows, columns in places]
+    return History(
+        sites,
+        Table((len(steps), len(sites)), sheets, nothing),
+        steps,
+        np.array(description["last_steps"], np.int64),
+        np.zeros(len(steps), bool),
+        description["mode"],
         watched=sites + tuple(map(Site._make, description["silent"])),
         module_types=description["module_types"],
         replica_groups={site: group for site, group in groups if group is not None},

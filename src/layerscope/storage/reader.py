@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import os
 from collections.abc import Callable, Iterable
@@ -15,14 +16,14 @@ from ..data.history import (
     History,
     Steps,
     check_mode,
-    entries,
     in_steps,
     last_eval_backward,
     whole_number,
 )
+from ..data.merging import merged_outline
 from ..data.ranks import RankMerger
 from ..data.sites import Names, Site, chosen_sites, suggestion
-from ..data.summary import blank
+from ..data.table import Table
 from ..files import local_path
 from ..memory import memory_limit
 from ..notices import report_damage
@@ -161,31 +162,25 @@ def _outlines(folder: Path, rank: int | None) -> dict[Path, History]:
 
 
 def _narrowed(outline: History, sites: set[Site], steps: Steps) -> History:
-    kept = in_steps(outline.steps, steps)
     if not sites.issuperset(outline.sites):
-        outline = dataclasses.replace(
-            outline, sites=tuple(filter(sites.__contains__, outline.sites))
-        )
-    return dataclasses.replace(
-        outline,
-        steps=outline.steps[kept],
-        last_steps=outline.last_steps[kept],
-        skipped=outline.skipped[kept],
-        watched=(),
-    )
+        outline = outline.take(sites=np.array([site in sites for site in outline], bool))
+    if steps is not None:
+        outline = outline.take(in_steps(outline.steps, steps))
+    return dataclasses.replace(outline, watched=())
 
 
 def _fitting_window(parts: list[History], window: int | str) -> int:
-    row = blank((), parts[0].table.bins, parts[0].table.bins_range)
-    entry_bytes = sum(values.nbytes for values in row.fields.values()) * len(
-        {site for part in parts for site in part}
-    )
+    @functools.cache
+    def table(width: int) -> Table:
+        return merged_outline(parts, width).table
 
     def size(width: int) -> int:
-        return entry_bytes * len(entries(parts, width)[0])
+        return table(width).nbytes
 
     fitting = next(
-        w for w in (2**k for k in itertools.count()) if size(w) <= max(_AUTO_BYTES, entry_bytes)
+        w
+        for w in (2**k for k in itertools.count())
+        if size(w) <= _AUTO_BYTES or table(w).shape[0] == 1
     )
     if window == "auto":
         return fitting

@@ -11,8 +11,6 @@ import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import numpy as np
-
 from ..data.channels import not_active_from
 from ..data.checkpoints import Position
 from ..files import write_atomically
@@ -72,10 +70,10 @@ def _rewind_steps(file: Path, rank: int, step: int) -> None:
     if parquet.read_outline(file).last_steps[-1] < step:
         return
     history = parquet.read(file)
-    stays, every_site = history.last_steps < step, np.ones(len(history), bool)
-    parquet.write(_aside(file.parent, file, step), history.take(~stays, every_site), rank)
+    stays = history.last_steps < step
+    parquet.write(_aside(file.parent, file, step), history.take(~stays), rank)
     if stays.any():
-        parquet.write(file, history.take(stays, every_site), rank)
+        parquet.write(file, history.take(stays), rank)
     else:
         file.unlink()
 

@@ -48,7 +48,7 @@ def diagnose(history: History, thresholds: Thresholds | None = None) -> list[Fin
         found.append(fault[0])
         healthy[fault[1] :] = False  # from there on, all is its consequence
     if history and healthy.any():
-        before = history.take(healthy, np.ones(len(history), bool))
+        before = history.take(healthy)
         with np.errstate(all="ignore"):
             found += _apply_rules(before, limits, cut_short=not healthy.all())
     found.sort(

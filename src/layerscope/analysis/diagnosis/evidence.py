@@ -9,7 +9,7 @@ import numpy as np
 
 from ...data.history import History
 from ...data.sites import shown
-from ...data.summary import Array, share
+from ...data.summary import Array, Summary, share
 from .findings import Finding
 
 
@@ -35,6 +35,11 @@ class Evidence:
     @cached_property
     def zeros(self) -> Array:
         return np.where(self.usable, share(self.table.zeros, self.table.count), np.nan)
+
+    @cached_property
+    def total(self) -> Summary:
+        """Of each site's usable entries."""
+        return self.history.take(np.asarray(self.usable.any(axis=1))).table.total()
 
     def called(self, column: int) -> str:
         name, kind = shown(self.names[column]), self.types[column]

@@ -16,8 +16,7 @@ _MASSIVE = 100
 
 
 def precision(seen: Evidence, limits: Thresholds) -> Iterator[Finding]:
-    magnitudes = seen.table.magnitudes
-    totals = magnitudes.sum(axis=0, where=seen.usable[..., None])
+    totals = seen.total.magnitudes
     for name in ("float16", "float8_e5m2" if seen.kind == "gradient" else "float8_e4m3"):
         low, high = (exponent - LOWEST_MAGNITUDE for exponent in _FORMATS[name])
         for fate, slots, least in (
@@ -27,7 +26,7 @@ def precision(seen: Evidence, limits: Thresholds) -> Iterator[Finding]:
             lost = share(totals[:, slots].sum(axis=1), totals.sum(axis=1))
             if (affected := np.flatnonzero(lost > least)).size:
                 column = int(np.nanargmax(lost))
-                entry = int(magnitudes[:, column, slots].any(axis=1).argmax())
+                entry = int(seen.table[:, column].magnitudes[:, slots].any(axis=1).argmax())
                 remedy = (
                     "a loss scale or bfloat16"
                     if seen.kind == "gradient"
@@ -41,7 +40,7 @@ def precision(seen: Evidence, limits: Thresholds) -> Iterator[Finding]:
 
 
 def outliers(seen: Evidence, limits: Thresholds) -> Iterator[Finding]:
-    below = seen.table.magnitudes.sum(axis=0).cumsum(axis=1)
+    below = seen.total.magnitudes.cumsum(axis=1)
     median = 2.0 ** ((below >= below[:, -1:] / 2).argmax(axis=1) + LOWEST_MAGNITUDE + 0.5)
     absmax = seen.table.absmax
     # In most steps, or it is a spike.
