@@ -73,6 +73,15 @@ py::object quick_adder(const py::object& owner, const py::capsule& capsule,
   });
 }
 
+bool add_to_all(std::vector<Target*> targets, const py::capsule& capsule, py::handle array,
+                uintptr_t loss_scale, int threads) {
+  const auto* exchange = capsule.get_pointer<const dlpack::Exchange>();
+  if (targets.empty() || exchange->major_version != 1 || !exchange->describe) return false;
+  Target* const last = targets.back();
+  targets.pop_back();
+  return last->add_described(*exchange, array.ptr(), loss_scale, [=] { return threads; }, targets);
+}
+
 // `shape` and `strides` are those of one channel. Without a queue, the CPU does the work.
 py::object add_channels(uintptr_t data, int dtype, const py::tuple& shape, const py::tuple& strides,
                         int64_t channels, int64_t stride, uintptr_t totals, uintptr_t enabled,
@@ -164,6 +173,7 @@ PYBIND11_MODULE(_native, module) {
   module.attr("ROW_OFFSETS") = row_offsets();
   module.attr("CHANNEL_OFFSETS") = channel_offsets();
   module.def("add_channels", add_channels);
+  module.def("add_to_all", add_to_all);
   module.attr("MAX_BINS") = kMaxBins;
 #ifdef _OPENMP
   module.attr("OPENMP") = true;

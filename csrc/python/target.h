@@ -41,14 +41,15 @@ class Target {
   void point_at(uintptr_t row) { row_ = reinterpret_cast<Row*>(row); }
 
   template <class Threads>
-  cuda::Outcome add(const Layout& layout, uintptr_t loss_scale, Threads count_threads) {
+  cuda::Outcome add(const Layout& layout, uintptr_t loss_scale, Threads count_threads,
+                    const std::vector<Target*>& others = {}) {
     if (layout.dtype != Dtype::kFloat64 && !suits_float32_) {
       throw py::value_error("the range is unusable in float32");
     }
     Request request = request_;
     request.loss_scale = reinterpret_cast<const float*>(loss_scale);
     if (!queue_) {
-      add_on_host(layout, request, count_threads);
+      add_on_host(layout, request, count_threads, others);
       return {};
     }
     Row* const row = row_;
@@ -58,10 +59,15 @@ class Target {
   }
 
   // Returns false, having added nothing, unless the object is a usual array on this row's device,
-  // this row's stream is the current one, and no graph is being captured on it.
+  // this row's stream is the current one, and no graph is being captured on it. On the host,
+  // `others` with the same bins get the same values from one reading.
   template <class Threads>
   bool add_described(const dlpack::Exchange& exchange, PyObject* object, uintptr_t loss_scale,
-                     Threads count_threads) {
+                     Threads count_threads, const std::vector<Target*>& others = {}) {
+    for (const Target* other : others) {
+      if (queue_ || other->queue_ || request_.enabled || other->request_.bins != request_.bins)
+        return false;
+    }
     dlpack::Array array;
     if (exchange.describe(object, &array) != 0 || !belongs_here(exchange, array)) {
       PyErr_Clear();
@@ -73,7 +79,7 @@ class Target {
     }
     const Layout layout(array.data + array.byte_offset, *dtype, array.rank, array.shape,
                         array.strides);
-    return add(layout, loss_scale, count_threads).status == 0;
+    return add(layout, loss_scale, count_threads, others).status == 0;
   }
 
  private:
@@ -100,9 +106,11 @@ class Target {
   }
 
   template <class Threads>
-  void add_on_host(const Layout& layout, const Request& request, Threads count_threads) {
+  void add_on_host(const Layout& layout, const Request& request, Threads count_threads,
+                   const std::vector<Target*>& others) {
     const cpu::InstructionSet& set = *instructions;
-    if (layout.elements < kReleaseGilFrom) return cpu::accumulate(layout, request, set, 1, *row_);
+    if (layout.elements < kReleaseGilFrom && others.empty())
+      return cpu::accumulate(layout, request, set, 1, *row_);
     // The live row is written only under the GIL, since other threads may add to it or reset it.
     std::vector<int64_t> words(row_words(request.bins));
     Row& own = *reinterpret_cast<Row*>(words.data());
@@ -111,8 +119,13 @@ class Target {
       const py::gil_scoped_release released;
       cpu::accumulate(layout, request, set, std::max(threads, 1), own);
     }
-    row_->moments.merge(own.moments);
-    for (int i = 0; i < kHist + request.bins; ++i) row_->counts()[i] += own.counts()[i];
+    merge(own);
+    for (Target* other : others) other->merge(own);
+  }
+
+  void merge(Row& other) {
+    row_->moments.merge(other.moments);
+    for (int i = 0; i < kHist + request_.bins; ++i) row_->counts()[i] += other.counts()[i];
   }
 
   Row* row_;

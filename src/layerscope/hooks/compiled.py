@@ -10,13 +10,14 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..kernels.streams import streams_of
 from ..kernels.torch_private import (
+    call_directly_from_inductor,
     is_exporting,
     make_compiler_notice_hooks,
     mark_static_address,
@@ -29,35 +30,62 @@ from . import shards
 from .containers import tensors_in
 from .gradients import on_gradient_in_any_shape
 
-Callback = Callable[[Tensor, str, str, bool, bool], None]
-"""It takes the tensor, its path, its kind, whether the model trains, and whether it is a shard."""
+
+class Place(NamedTuple):
+    """What a graph knows of a tensor, besides its hook."""
+
+    path: str
+    kind: str
+    training: bool
+    has_gradients: bool
+    """Whether the outermost call in the graph began with gradients. It is true if nobody asks."""
+    is_shard: bool
+
+
+Route = Callable[[Tensor], None]
 
 _library = torch.library.Library("layerscope", "DEF")
 _library.define(
-    "record(Tensor x, Tensor handle, str path, str kind, bool training, bool sharded) -> ()",
+    "record(Tensor x, Tensor handle, str path, str kind, bool training, bool has_gradients, "
+    "bool is_shard) -> ()",
     tags=(torch.Tag.flexible_layout,),
 )
 _record = torch.ops.layerscope.record.default
 torch.fx.node.has_side_effect(_record)
 
 # A handle is known by its address, since reading its value would wait for the device.
-_callbacks: dict[int, tuple[weakref.WeakMethod[Callback], weakref.ref[Tensor]]] = {}
+_routes: dict[int, _Routes] = {}
 
 # A CUDA graph is replayed for any handle at the address that it was captured with. If a later
 # monitor's handle got that address, the graph would go on writing to the earlier monitor's rows.
 _captured: dict[int, Tensor | None] = {}
 
 
-def _run(x: Tensor, handle: Tensor, *site: Any) -> None:
-    address = handle.data_ptr()
-    if address not in _callbacks:
+class _Routes(dict[tuple[Any, ...], Route]):
+    """One handle's, by place. It keeps neither the hook nor the handle alive."""
+
+    def __init__(self, find: weakref.WeakMethod[Callable[[Place], Route]], handle: Tensor) -> None:
+        self._find, self._handle = find, weakref.ref(handle)
+        self._address, self._streams = handle.data_ptr(), streams_of(handle.device)
+
+    def __missing__(self, place: tuple[Any, ...]) -> Route:
+        find = self._find()
+        route = find(Place(*place)) if find else lambda x: None
+
+        def keeping_handle(x: Tensor) -> None:
+            if self._streams.is_capturing():
+                _captured[self._address] = self._handle()
+            route(x)
+
+        return self.setdefault(place, keeping_handle if self._streams.can_capture else route)
+
+
+def _run(x: Tensor, handle: Tensor, *place: Any) -> None:
+    routes = _routes.get(handle.data_ptr())
+    if routes is None:
         notify("a compiled graph has copied a hook's handle, so that hook records nothing")
-        return
-    callback, original = _callbacks[address]
-    if streams_of(x.device).is_capturing():
-        _captured[address] = original()
-    if function := callback():
-        function(x, *site)
+    else:
+        routes[place](x)
 
 
 never_a_compiled_frame(_run)
@@ -69,6 +97,7 @@ torch.library.register_vmap("layerscope::record", lambda *args: (None, None), li
 def prepare() -> None:
     """Before hooks are added."""
     make_compiler_notice_hooks()
+    call_directly_from_inductor(_record, _run)
     # Dynamo must not trace `register_hook`: it then loses the caller's pending changes to Python
     # objects, or in older releases makes an autograd.Function of it. The next stage of the compiler
     # runs this function as it is.
@@ -96,9 +125,9 @@ class Handles:
     The model may move after `watch`, so they are made when a graph is first traced on a device.
     """
 
-    def __init__(self, callback: Callback) -> None:
+    def __init__(self, find_route: Callable[[Place], Route]) -> None:
         self.by_device: dict[str, Tensor] = {}
-        self._callback = weakref.WeakMethod(callback)
+        self._find_route = weakref.WeakMethod(find_route)
         _all_handles.add(self)
         for device in _traced_devices:
             self.add(device)
@@ -108,8 +137,8 @@ class Handles:
             with unobserved():
                 handle = self.by_device[device] = torch.zeros(1, dtype=torch.uint8, device=device)
             mark_static_address(handle)
-            _callbacks[handle.data_ptr()] = self._callback, weakref.ref(handle)
-            weakref.finalize(handle, _callbacks.pop, handle.data_ptr(), None)
+            _routes[handle.data_ptr()] = _Routes(self._find_route, handle)
+            weakref.finalize(handle, _routes.pop, handle.data_ptr(), None)
 
 
 _all_handles: weakref.WeakSet[Handles] = weakref.WeakSet()
@@ -131,9 +160,11 @@ def _handle_for(x: Tensor, handles: Handles) -> Tensor:
     return handles.by_device[device]
 
 
-def emit(x: Tensor, handles: Handles, path: str, kind: str, training: bool) -> None:
+def emit(
+    x: Tensor, handles: Handles, path: str, kind: str, training: bool, has_gradients: bool
+) -> None:
     if not is_exporting():
-        _record(x.detach(), _handle_for(x, handles), path, kind, training, False)
+        _record(x.detach(), _handle_for(x, handles), path, kind, training, has_gradients, False)
 
 
 def emit_gradient(output: Tensor, others: Any, handles: Handles, path: str, training: bool) -> None:
@@ -147,7 +178,7 @@ def _hook_gradient(
 ) -> None:
     def receive(gradient: Tensor | None) -> None:
         if gradient is not None:
-            _record(gradient.detach(), handle, path, "gradient", training, False)
+            _record(gradient.detach(), handle, path, "gradient", training, True, False)
 
     # While a graph is traced its inputs are leaves, which they need not be when it runs.
     if not on_gradient_in_any_shape(output, others, receive) and output.requires_grad:

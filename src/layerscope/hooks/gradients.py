@@ -8,13 +8,24 @@ The same code serves eager mode and, while their graphs are traced, compiled mod
 
 from __future__ import annotations
 
+import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
-from ..kernels.torch_private import VersionWatch, in_function_transform, is_plain, view_base
+from ..kernels.torch_private import (
+    OwnHooks,
+    VersionWatch,
+    hooks_of,
+    in_function_transform,
+    is_plain,
+    set_first_hook,
+    view_base,
+)
+from . import listener
 from .containers import children_of
 
 Receiver = Callable[[Tensor | None], Tensor | None]
@@ -42,6 +53,43 @@ def on_gradient_in_any_shape(
     if base is not None and _is_all_of(output, base) and not _reaches(others, base):
         return (base.register_hook(receiver),)
     return on_gradient(output, receiver)
+
+
+def hand_gradient_to(receiver: listener.Receiver, x: Tensor, args: Any, kwargs: Any) -> None:
+    """Likewise, at less cost. Receivers of one tensor, such as an Identity's and that of the layer
+    before it, share one hook and so one reading of the gradient.
+    """
+    if type(x) is Tensor:
+        if x.grad_fn is None:
+            return
+        base = view_base(x)
+        hooks = hooks_of(x if base is None else base)
+        if hooks is None:
+            if base is None:
+                hooks = set_first_hook(x, receiver.record)
+                hooks.receivers, hooks.view = [receiver], None
+                return
+            if (
+                _usable_base(x) is base
+                and _is_all_of(x, base)
+                and not _reaches((args, kwargs), base)
+            ):
+                hooks = set_first_hook(base, receiver.record)
+                hooks.receivers, hooks.view = [receiver], weakref.ref(x)
+                return
+        elif type(hooks) is OwnHooks and len(hooks) == 1 and (base is None or _is_for(hooks, x)):
+            hooks.receivers.append(receiver)
+            hooks[-1] = _for_all(hooks.receivers)
+            return
+    on_gradient_in_any_shape(x, (args, kwargs), receiver.record)
+
+
+def _is_for(hooks: OwnHooks, view: Tensor) -> bool:
+    return hooks.view is not None and hooks.view() is view and not hooks_of(view)
+
+
+def _for_all(receivers: list[listener.Receiver]) -> Receiver:
+    return unserializable_hook(functools.partial(receivers[0].record_with, others=receivers[1:]))
 
 
 def _usable_base(output: Tensor) -> Tensor | None:

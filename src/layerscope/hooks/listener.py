@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
 from ..data.sites import Site
+from .passes import Pauses
 
 
 class Source(NamedTuple):
@@ -14,6 +16,7 @@ class Source(NamedTuple):
 
     site: Site
     mode: str
+    interval: int
     is_shard: bool = False
     """They are this rank's part of a DTensor, which a compiled graph has already taken apart."""
     may_be_made_up: bool = False
@@ -26,26 +29,48 @@ class Receiver(Protocol):
     def record(self, x: Tensor | None) -> None:
         """It serves as a tensor hook too."""
 
+    def record_with(self, x: Tensor | None, others: Sequence[Any]) -> None:
+        """For these receivers too, reading the tensor only once if it can."""
+
     def record_scaled(self, x: Tensor, loss_scale: Tensor | None) -> None: ...
 
     def forget_open_step(self) -> None: ...
 
 
-class Gate(Protocol):
-    """Plain attributes, since hooks read them on every call."""
-
+class Switch(Protocol):
     on: bool
-    """Whether this step is recorded."""
+
+
+class Gate(Protocol):
+    """For the sites of one interval. Hooks read its plain attributes on every call."""
+
+    interval: int
+    on: bool
+    """Whether they record now."""
     awake: bool
     """False if hooks can return at once."""
+    is_paused: bool
 
-
-class Listener(Protocol):
     @property
-    def gate(self) -> Gate: ...
+    def in_graphs(self) -> Switch | None:
+        """Whether compiled code holds them in this step. None means in every step."""
 
     def wanted(self) -> bool:
         """Whether to hand tensors over now. It can be true in a step that is not recorded."""
+
+
+class Listener(Protocol):
+    pauses: Pauses
+
+    @property
+    def any_gate(self) -> Gate:
+        """It is open whenever one of the others is."""
+
+    @property
+    def named_in_graphs(self) -> Switch | None:
+        """As a gate's, for all that `monitor.record` takes."""
+
+    def gate(self, site: Site) -> Gate: ...
 
     def receiver(self, source: Source) -> Receiver: ...
 

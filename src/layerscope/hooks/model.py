@@ -17,17 +17,20 @@ from ..kernels.torch_private import never_a_compiled_frame, own_children, own_pa
 from ..notices import first_line, notify
 from . import compiled
 from .attaching import add_hook
+from .intervals import Every, checked_intervals
 from .listener import Listener
 from .parameters import ParameterTap
+from .passes import GradPasses
 from .selection import (
     Choice,
     Selector,
+    is_leaf,
     named_modules,
     named_parameters,
     parameter_holders,
     unwrapped,
 )
-from .taps import InputTap, OutputTap
+from .taps import InputTap, OutputTap, Surroundings
 
 
 class Watched(NamedTuple):
@@ -46,15 +49,26 @@ class ModelHooks:
     _slots: list[Mapping[str, Tensor | None]]
     _slots_as_scanned: list[object]
 
-    def __init__(self, model: nn.Module, selector: Selector, kinds: Sequence[str]) -> None:
-        self._choice = Choice(named_modules(model), selector)
+    def __init__(
+        self,
+        model: nn.Module,
+        selector: Selector,
+        kinds: Sequence[str],
+        every: Every,
+        only_with_grad: bool,
+    ) -> None:
+        modules = named_modules(model)
+        self._choice = Choice(modules, selector)
+        self.intervals = checked_intervals(every, modules)
         self.model = unwrapped(model)
+        self._passes = GradPasses(self.model) if only_with_grad else None
         self.handles: dict[object, Any] = {}
         """Of all hooks. Neither this dict nor what it holds keeps the model alive."""
-        self._all_parameters = selector is None
+        self._is_default_choice = selector is None
         self._module_kinds = [kind for kind in kinds if kind in MODULE_KINDS]
         self._parameter_kinds = [kind for kind in kinds if kind in PARAMETER_KINDS]
-        self._hooked: dict[str, nn.Module] = {}
+        self._hooked: dict[str, tuple[nn.Module, list[int]]] = {}  # with the intervals
+        self._enclosing: dict[str, nn.Module] = {}
         self._scripted: set[str] = set()
         self._parameter_tap: ParameterTap | None = None
         self._scan()
@@ -72,6 +86,7 @@ class ModelHooks:
     ) -> None:
         """`on_change` gets what is watched and all modules, now and after each change."""
         self._listener, self._on_change = listener, on_change
+        self.surroundings = Surroundings(listener, self.model, self._passes)
         compiled.prepare()
         self._hook_modules()
         if self._module_kinds and not isinstance(self.model, torch.jit.ScriptModule):
@@ -91,15 +106,17 @@ class ModelHooks:
             if is_repeat:
                 self._parameter_tap.undo_end_step()
             self._parameter_tap.end_step()
-        elif self._listener.gate.on:
+        elif self._listener.any_gate.on:
             self._follow()  # a compiled model, or one that is never called whole, has not done it
 
     def begin_step(self) -> None:
+        if self._passes:
+            self._passes.forget()
         if self._parameter_tap:
             self._parameter_tap.begin_step()
 
     def _before_pass(self, module: nn.Module, args: Any) -> None:
-        if not is_compiling() and self._listener.gate.on:
+        if not is_compiling() and self._listener.any_gate.on:
             self._follow()
 
     def _current_parameters(self) -> dict[str, Tensor]:
@@ -130,9 +147,11 @@ class ModelHooks:
 
         self._modules = named_modules(self.model)
         chosen = self._choice.among(self._modules)
+        added = self.intervals.learn(self._modules, chosen, may_add=self._is_default_choice)
+        chosen = {name: m for name, m in self._modules.items() if name in chosen or name in added}
         self._parameters: dict[str, Tensor] = {}
         if self._parameter_kinds:
-            within = None if self._all_parameters else chosen.values()
+            within = None if self._is_default_choice else chosen.values()
             self._parameters = named_parameters(parameter_holders(self._modules), within)
         self._chosen = self._without_scripted(chosen) if self._module_kinds else {}
 
@@ -152,31 +171,52 @@ class ModelHooks:
         return {name: m for name, m in chosen.items() if not isinstance(m, torch.jit.ScriptModule)}
 
     def _hook_modules(self) -> None:
-        for name, module in list(self._hooked.items()):
-            if self._chosen.get(name) is not module:
+        for name, (module, intervals) in list(self._hooked.items()):
+            if self._chosen.get(name) is not module or self._intervals_of(name) != intervals:
                 self._unhook(name)
         for name, module in self._chosen.items():
             if name not in self._hooked:
                 self._unhook(name)  # an interrupt may have left one of its two hooks
                 self._hook(name, module)
+        if self._passes:
+            self._hook_passes(self._passes)
+        for site in self.watched.sites:
+            self._listener.gate(site)
         self._on_change(self.watched, self._modules)
         self._is_attached = True
 
     def _hook(self, name: str, module: nn.Module) -> None:
         if "input" in self._module_kinds:
-            before = InputTap(self._listener, self.model, name, module.forward)
+            before = InputTap(self.surroundings, name, module.forward)
             self.handles[name, "input"] = add_hook(module, before, before=True, with_kwargs=True)
         if self._module_kinds != ["input"]:
-            after = OutputTap(self._listener, self.model, name, self._module_kinds)
+            after = OutputTap(self.surroundings, name, self._module_kinds)
             self.handles[name, "output"] = add_hook(module, after, with_kwargs=True)
-        self._hooked[name] = module
+        self._hooked[name] = module, self._intervals_of(name)
+
+    def _intervals_of(self, name: str) -> list[int]:
+        return [self.intervals.of(Site(name, kind)) for kind in self._module_kinds]
+
+    def _hook_passes(self, passes: GradPasses) -> None:
+        """A trainer may call any part of the model, so all that hold other modules get hooks."""
+        for name, module in self._modules.items():
+            takes_hooks = not (is_leaf(module) or isinstance(module, torch.jit.ScriptModule))
+            if takes_hooks and self._enclosing.get(name) is not module:
+                self._remove((name, "begin"), (name, "end"))
+                begin = add_hook(module, passes.begin, before=True, prepend=True)
+                self.handles[name, "begin"] = begin
+                self.handles[name, "end"] = add_hook(module, passes.end, always_call=True)
+                self._enclosing[name] = module
 
     def _unhook(self, name: str) -> None:
-        for key in ((name, "input"), (name, "output")):
+        self._remove((name, "input"), (name, "output"))
+        self._hooked.pop(name, None)
+
+    def _remove(self, *keys: object) -> None:
+        for key in keys:
             if key in self.handles:
                 self.handles[key].remove()
                 del self.handles[key]
-        self._hooked.pop(name, None)
 
 
 def _identities(slots: Collection[Mapping[str, Any]]) -> list[object]:

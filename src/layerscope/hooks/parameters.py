@@ -23,7 +23,7 @@ from ..kernels.torch_private import (
     unobserved,
 )
 from ..notices import first_line, notify
-from .listener import HasMode, Listener, Receiver, Source, mode_name
+from .listener import Gate, HasMode, Listener, Receiver, Source, mode_name
 
 _FLAT_SHARDS = {
     "FSDP1": "FSDP1's shards do not say which parts of a parameter they hold. When ranks merge, "
@@ -49,6 +49,8 @@ class ParameterTap:
         self._find_parameters = find_parameters
         self._has_optimizer = has_scaler
         self._receivers: dict[tuple[str, str, str], Receiver] = {}
+        self._gates: dict[str, Gate] = {}
+        self._distinct_gates: set[Gate] = set()
         self._has_checked_shards = False
         self.begin_step()
 
@@ -76,10 +78,10 @@ class ParameterTap:
         self._gradients_taken: set[str] = set()
 
     def end_step(self) -> None:
-        if not self._listener.gate.on:
+        if not self._is_wanted():
             return
-        parameters = self._find_parameters()
-        if not self._has_checked_shards:
+        parameters = {n: p for n, p in self._find_parameters().items() if self._gate(n).on}
+        if parameters and not self._has_checked_shards:
             self._has_checked_shards = True
             for library in set(filter(None, map(flat_sharding, parameters.values()))):
                 notify(_FLAT_SHARDS[library])
@@ -100,7 +102,7 @@ class ParameterTap:
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         depth = optimizer_steps_running() + 1
-        if 0 < self._depth < depth or not self._listener.wanted():  # one steps another inside it
+        if 0 < self._depth < depth or not self._is_wanted():  # one steps another inside it
             return None
         parameters = self._stepped_by(optimizer)
         if not parameters:
@@ -140,7 +142,8 @@ class ParameterTap:
 
     def _stepped_by(self, optimizer: Optimizer) -> dict[str, Tensor]:
         if self._names is None:
-            self._names = {id(p): name for name, p in self._find_parameters().items()}
+            parameters = self._find_parameters().items()
+            self._names = {id(p): name for name, p in parameters if self._gate(name).wanted()}
         held = (p for group in optimizer.param_groups for p in group["params"])
         return {self._names[id(p)]: p for p in held if id(p) in self._names}
 
@@ -172,8 +175,22 @@ class ParameterTap:
     def _receiver(self, name: str, kind: str) -> Receiver:
         key = name, kind, self._mode or mode_name(self._model.training)
         if key not in self._receivers:
-            self._receivers[key] = self._listener.receiver(Source(Site(name, kind), key[2]))
+            source = Source(Site(name, kind), key[2], self._gate(name).interval)
+            self._receivers[key] = self._listener.receiver(source)
         return self._receivers[key]
+
+    def _gate(self, name: str) -> Gate:
+        if name not in self._gates:
+            gate = self._gates[name] = self._listener.gate(Site(name, "weight"))
+            self._distinct_gates.add(gate)
+        return self._gates[name]
+
+    def _is_wanted(self) -> bool:
+        """A step in which no parameter is due costs nothing for each of them."""
+        if not self._distinct_gates:
+            for name in self._find_parameters():
+                self._gate(name)
+        return any(gate.wanted() for gate in self._distinct_gates)
 
 
 def _weakly(method: Callable[..., Any]) -> Callable[..., Any]:

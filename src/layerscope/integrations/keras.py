@@ -21,11 +21,12 @@ from tf_hooks import register_forward_hook, register_forward_pre_hook
 from torch.utils.dlpack import from_dlpack
 
 from ..data.sites import Site
+from ..hooks.intervals import checked_intervals
 from ..hooks.listener import Listener
 from ..hooks.model import Watched
 from ..hooks.selection import Choice
 from ..hooks.shards import Peers
-from ..hooks.taps import OutputTap
+from ..hooks.taps import OutputTap, Surroundings
 from ..inspection.calls import Capture
 from ..inspection.capturing import Keeper
 from ..recording import watch as torch_side
@@ -48,8 +49,12 @@ def watch(model: keras.Layer, layers: Any = None, **options: Any) -> Monitor:
     settings = torch_side.Settings.among(given.arguments)
     if settings.channels is True:  # Keras keeps channels last
         settings = dataclasses.replace(settings, channels=-1)
-    hooks = _LayerHooks(model, chosen)
-    recording = torch_side.new_recording(hooks.watched, Peers(None), None, settings)
+    if given.arguments["only_with_grad"]:
+        raise ValueError("only_with_grad needs a torch model; use monitor.paused() with Keras")
+    intervals = checked_intervals(given.arguments["every"], named, keras.Layer)
+    added = intervals.learn(named, chosen, may_add=layers is None)
+    hooks = _LayerHooks(model, {n: one for n, one in named.items() if n in chosen or n in added})
+    recording = torch_side.new_recording(hooks.watched, intervals, Peers(None), None, settings)
     hooks.attach(recording.recorder)
     return Monitor(recording, hooks)
 
@@ -61,7 +66,6 @@ class _Mode:
 
 class _LayerHooks:
     def __init__(self, root: keras.Layer, chosen: dict[str, keras.Layer]) -> None:
-        self.model = _Mode()
         self.handles: dict[object, Any] = {}
         types = {name: type(layer).__name__ for name, layer in chosen.items()}
         self.watched = Watched(tuple(Site(name, "activation") for name in chosen), types)
@@ -74,10 +78,11 @@ class _LayerHooks:
         def record(tap: OutputTap, layer: keras.Layer, args: Any, kwargs: Any, output: Any) -> None:
             tap(layer, (), {}, _as_torch(output))
 
-        mode = self.model
+        mode = _Mode()
+        self.surroundings = Surroundings(listener, mode)
         self.handles[None] = register_forward_pre_hook(self._root, _eagerly(note_mode))
         for name, layer in self._chosen.items():
-            hook = functools.partial(record, OutputTap(listener, mode, name, ["activation"]))
+            hook = functools.partial(record, OutputTap(self.surroundings, name, ["activation"]))
             self.handles[name] = register_forward_hook(layer, _eagerly(hook))
 
     def watches(self, site: Site) -> bool:

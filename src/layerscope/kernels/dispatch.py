@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -129,6 +129,14 @@ class RowWriter:
         with unobserved():
             row = self._row if self._moved_to is None else self._moved_to[0][self._moved_to[1]]
         fallback.accumulate(x, row, self._binning, loss_scale, self._enabled)
+
+
+def add_to_all(writers: Sequence[RowWriter], x: Tensor, loss_scale: int) -> bool:
+    """As a `quick_adder` does, with one reading for all rows. It declines outside host memory."""
+    targets = [writer._target for writer in writers]
+    return None not in targets and _native.add_to_all(
+        targets, DLPACK_EXCHANGE, x, loss_scale, torch.get_num_threads()
+    )
 
 
 def add_channels(x: Tensor, dim: int, totals: Tensor, stamp: Tensor) -> None:

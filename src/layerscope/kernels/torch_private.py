@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -28,6 +29,8 @@ DLPACK_EXCHANGE = torch.Tensor.__dlpack_c_exchange_api__
 in_function_transform = torch._C._are_functorch_transforms_active
 is_jit_tracing = torch._C._is_tracing
 backward_pass_id = torch._C._current_graph_task_id  # -1 outside a backward pass
+
+next_node_number = torch._C._autograd._get_sequence_nr  # each thread counts for itself
 
 _HIDING = (
     functools.partial(torch._C._InferenceMode, False),  # on leaving, it restores the grad mode too
@@ -97,28 +100,24 @@ def view_base(x: torch.Tensor) -> torch.Tensor | None:
     return x._base
 
 
-class _Hooks(dict[int, Any]):
-    """A handle refers to its hooks weakly, which a plain dict does not allow."""
+class OwnHooks(dict[int, Any]):
+    """A tensor's hooks, of which ours came first. A handle could not refer to a plain dict."""
+
+    receivers: list[Any]
+    view: weakref.ref[torch.Tensor] | None
+    """The view that ours stands for, if the tensor is its base."""
 
 
-def hook_unless_view(x: Any, hook: Callable[..., Any]) -> bool:
-    """`x.register_hook(hook)` for a plain tensor, without the handle that is most of its cost.
+def hooks_of(x: Any) -> dict[int, Any] | None:
+    """torch starts anew when the tensor is changed in place."""
+    return x._backward_hooks
 
-    A leaf is passed over. For a view or a subclass it does nothing either, and returns False.
-    """
-    if type(x) is not torch.Tensor:
-        return False
-    node = x.grad_fn
-    if node is None:
-        return True
-    if x._base is not None:
-        return False
-    if x._backward_hooks is None:
-        x._backward_hooks = _Hooks({-1: hook})  # handles count from 0
-        node._register_hook_dict(x)
-    else:
-        x.register_hook(hook)
-    return True
+
+def set_first_hook(x: Any, hook: Callable[..., Any]) -> OwnHooks:
+    """`x.register_hook(hook)`, without the handle that is most of its cost."""
+    hooks = x._backward_hooks = OwnHooks({-1: hook})  # handles count from 0
+    x.grad_fn._register_hook_dict(x)
+    return hooks
 
 
 class VersionWatch:
@@ -235,6 +234,32 @@ def run_when_traced(function: _Function) -> _Function:
     """`torch.compiler.assume_constant_result`, without the seconds that importing Dynamo takes."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def current_trace() -> object:
+    """An object that lasts for one attempt of Dynamo's at tracing a frame, or None."""
+    return getattr(torch._dynamo.symbolic_convert.tls, "current_tx", None)
+
+
+def current_node_number() -> int:
+    node = torch._C._current_autograd_node()
+    return -1 if node is None else node._sequence_nr()
+
+
+def call_directly_from_inductor(operator: Any, function: Callable[..., None]) -> None:
+    """Inductor's generated code then calls `function` in place of an operator that returns nothing.
+
+    Its tensors are plain, so the dispatcher would only cost time.
+    """
+    from torch._inductor.codegen import custom_extern_kernel_codegen as generators
+
+    name = f"torch.ops.{operator}"
+    operator.direct = function
+
+    def generate(node: Any, write: Callable[[str], None]) -> None:
+        write(f"{name}.direct({', '.join(node.codegen_args())})")
+
+    generators.CUSTOM_EXTERN_KERNEL_CODEGEN[name] = generators.CustomCodegen(python=generate)
 
 
 def occupy_stream(cycles: int) -> None:

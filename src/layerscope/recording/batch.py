@@ -17,7 +17,7 @@ from ..hooks.listener import Source
 from ..kernels import rows
 
 # This is no real site. Its row holds a non-zero value in each step that a GradScaler skipped.
-SKIPPED = Source(Site("", "skipped"), "train")
+SKIPPED = Site("", "skipped")
 
 ReadRows = Callable[[Array], Summary]
 
@@ -64,7 +64,7 @@ def parts_of(
     groups: dict[tuple[str, int], list[int]] = defaultdict(list)
     for column in np.flatnonzero(filled.any(axis=0)).tolist():
         source = labels[column].source
-        if source == SKIPPED:
+        if source.site == SKIPPED:
             skipped |= read(words[:, column]).max > 0
         else:
             groups[source.mode, seen[source.site, source.mode]].append(column)

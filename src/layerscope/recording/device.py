@@ -28,20 +28,22 @@ _captured: set[Device] = set()  # these are never freed, because a CUDA graph wr
 
 
 class Device:
-    """Reading changes nothing here, so a signal's handler may read in the middle of a step.
+    """It serves the sites of one interval, so that a step moves only the rows that are due.
 
+    Reading changes nothing here, so a signal's handler may read in the middle of a step.
     `channels` is how many channels to expect, or None if no totals are kept.
     """
 
     def __init__(
         self,
         device: torch.device,
+        interval: int,
         binning: Binning,
         page_rows: int,
         buffer_bytes: int,
         channels: int | None,
     ) -> None:
-        self.streams = streams_of(device)
+        self.streams, self.interval = streams_of(device), interval
         self.order = StreamOrder(self.streams)
         self._binning, self._buffer_bytes = binning, buffer_bytes
         self._read = functools.partial(

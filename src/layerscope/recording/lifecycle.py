@@ -11,6 +11,7 @@ from ..data.channels import Totals, add_totals
 from ..data.checkpoints import Checkpoint, Position
 from ..data.history import History, last_eval_backward
 from ..data.merging import merge
+from ..hooks.listener import Source
 from ..notices import notify
 from .batch import SKIPPED
 from .buffered import Buffered
@@ -42,7 +43,7 @@ class Recording:
     @property
     def awaits_first_record(self) -> bool:
         """Whether it has a directory, and nothing to write there yet."""
-        return self._run is not None and self._run.is_pending and not self.recorder.fired
+        return self._run is not None and self._run.is_pending and not self.recorder.has_rows
 
     def claim_directory(self) -> None:
         """Raises if the run exists and was not resumed, which `watch` could not yet know."""
@@ -51,8 +52,10 @@ class Recording:
 
     def end_step(self, next_step: int) -> None:
         recorder, loss_scale = self.recorder, self.recorder.loss_scale
-        for flag in loss_scale.skip_flags() if loss_scale and recorder.gate.on else ():
-            recorder.receiver(SKIPPED).record(flag)
+        for flag in loss_scale.skip_flags() if loss_scale and recorder.any_gate.on else ():
+            for interval, gate in list(recorder.schedule.gates.items()):
+                if gate.on:
+                    recorder.receiver(Source(SKIPPED, "train", interval)).record(flag)
         recorder.end_step(next_step)
         if loss_scale:
             loss_scale.end_step()
@@ -68,16 +71,11 @@ class Recording:
             self.recorder.send_ended()
             ended, channels = self._pipeline.contents()
             parts = ended + self._pipeline.histories(open_step.parts)
-            fired = list(self.recorder.fired)
         modes = {part.mode for part in parts}
         mode = mode or ("eval" if modes == {"eval"} else "train")
         own = [part for part in parts if part.mode == mode]
-        # An empty part at the front sets the order, which no one device's part knows.
-        present = {site for part in own for site in part}
-        order = tuple(site for site, in_mode in fired if in_mode == mode and site in present)
-        front = self._pipeline.empty(mode, order)
         return dataclasses.replace(
-            self._pipeline.described(merge([front, *own])),
+            self._pipeline.in_order(own, mode),
             channels=_with_open_step(channels[mode], open_step, mode),
             last_eval_backward=last_eval_backward(parts),
         )
@@ -123,15 +121,15 @@ class Recording:
         if self._is_finished:
             return
         recorder, run = self.recorder, self._run
-        if run and recorder.fired and not run.was_refused:
+        if run and recorder.has_rows and not run.was_refused:
             try:
                 self.claim_directory()
             except OSError as error:
                 notify(f"nothing was written: {error}")
         with recorder.lock:
             self._final = self._final or self._now()
-            if recorder.gate.step == self._final.position.step:
-                recorder.end_step(recorder.gate.step + 1)
+            if recorder.schedule.step == self._final.position.step:
+                recorder.end_step(recorder.schedule.step + 1)
             recorder.send_ended()
             recorder.stop()
             self._pipeline.drain()
@@ -148,7 +146,7 @@ class Recording:
             self._run.release(in_forked_child=True)
 
     def _now(self) -> Checkpoint:
-        step, open_step = self.recorder.gate.step, self.recorder.open_step()
+        step, open_step = self.recorder.schedule.step, self.recorder.open_step()
         self.recorder.send_ended()
         channels = self._pipeline.totals()
         parts = [p for p in self._pipeline.histories(open_step.parts) if p.mode == "eval"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import types
 import weakref
@@ -13,10 +14,12 @@ import torch
 from ..data.history import History, check_mode, whole_number
 from ..data.sites import Site
 from ..hooks.attaching import NotCopied, remove_all
-from ..hooks.taps import NamedTap
+from ..hooks.passes import begin_traced_pause, end_traced_pause
+from ..hooks.taps import NamedTap, Surroundings
 from ..kernels.torch_private import never_a_compiled_frame
 from .gathering import gather
 from .lifecycle import Recording
+from .recorder import Recorder
 from .worker import is_worker_thread
 
 _STATE_VERSION = 1
@@ -25,8 +28,7 @@ _STATE_VERSION = 1
 class AttachedHooks(Protocol):
     """The hooks on a model, of torch or of another framework."""
 
-    model: Any
-    """Its `training` says which mode a pass is in."""
+    surroundings: Surroundings
     handles: dict[object, Any]
 
     def watches(self, site: Site) -> bool: ...
@@ -41,14 +43,12 @@ class Monitor:
 
     def __init__(self, recording: Recording, hooks: AttachedHooks) -> None:
         self._recording = recording
-        self._schedule = recording.recorder.gate
+        self._schedule = recording.recorder.schedule
         self._hooks: AttachedHooks | None = hooks
-        self._named: Callable[[str, torch.Tensor], None] = NamedTap(
-            recording.recorder, hooks.model, ""
-        )
+        self._named: Callable[[str, torch.Tensor], None] = NamedTap(hooks.surroundings)
         self._unfinished: int | None = None  # the step whose end was interrupted, if any
         self._finalizer = weakref.finalize(
-            self, _when_dropped, recording, hooks.handles, weakref.ref(hooks.model)
+            self, _when_dropped, recording, hooks.handles, weakref.ref(hooks.surroundings.model)
         )
 
     def step(self) -> None:
@@ -73,6 +73,18 @@ class Monitor:
         if self._hooks is not None and self._hooks.watches(Site(name, "activation")):
             raise ValueError(f"{name!r} is a watched module's name; record under another one")
         self._named(name, tensor)
+
+    def paused(self) -> contextlib.AbstractContextManager[None]:
+        """Nothing that runs inside is recorded, nor are its gradients later. Steps still count.
+
+        >>> import layerscope
+        >>> monitor = layerscope.watch(model := torch.nn.ReLU())
+        >>> with monitor.paused():
+        ...     _ = model(torch.ones(5))
+        >>> len(monitor.history())
+        0
+        """
+        return _Pause(self._recording.recorder)
 
     def history(self, mode: str | None = None) -> History:
         """Waits for the device and returns this rank's records, with the open step if it has any.
@@ -136,7 +148,7 @@ class Monitor:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A model that holds its monitor, to call `record`, can be copied. No copy is watched."""
-        return types.SimpleNamespace, (), {"record": NotCopied()}
+        return types.SimpleNamespace, (), {"record": NotCopied(), "paused": contextlib.nullcontext}
 
     def _end_step(self, next_step: int) -> None:
         hooks, recording = self._hooks, self._recording
@@ -153,6 +165,23 @@ class Monitor:
         if self._hooks is None or self._recording.is_closed:
             raise ValueError("this monitor is closed; call watch() again")
         return self._hooks
+
+
+class _Pause:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder, self._number = recorder, recorder.pauses.number
+
+    def __enter__(self) -> None:
+        if torch.compiler.is_compiling():
+            begin_traced_pause(self._number)
+        else:
+            self._recorder.pause(1)
+
+    def __exit__(self, *exception: object) -> None:
+        if torch.compiler.is_compiling():
+            end_traced_pause()
+        else:
+            self._recorder.pause(-1)
 
 
 def advance(monitor: Monitor, step: int) -> None:
@@ -185,4 +214,6 @@ def _close(recording: Recording, handles: dict[object, Any]) -> None:
         recording.close()
 
 
-never_a_compiled_frame(Monitor.step, Monitor.record)
+never_a_compiled_frame(
+    Monitor.step, Monitor.record, Monitor.paused, _Pause.__enter__, _Pause.__exit__
+)

@@ -10,6 +10,7 @@ from typing import Any
 from ..data.channels import Totals, add_totals
 from ..data.checkpoints import Checkpoint, Position
 from ..data.history import History, empty_history
+from ..data.merging import merge
 from ..data.sites import Site
 from ..hooks.model import Watched
 from ..kernels.binning import Binning
@@ -39,6 +40,8 @@ class Pipeline:
 
     def __init__(self, binning: Binning, history_bytes: int, watched: Watched) -> None:
         self.watched = watched
+        self.order: dict[tuple[Site, str], None] = {}
+        """Each site with its mode, in execution order."""
         self.slow_sinks: list[Buffered] = []
         self.backlog_bytes = max(history_bytes // 2, _LEAST_BACKLOG_BYTES)
         """How much may wait for each slow sink."""
@@ -49,8 +52,8 @@ class Pipeline:
         self._on_their_way: dict[_Delivery, None] = {}  # in order
         self._worker = Worker(lambda: self.on_timer(), buffered.PERIOD / 2)
 
-    def send_steps(self, shipment: Shipment[list[Part]]) -> None:
-        self._on_their_way[_Delivery([shipment], self._file_steps)] = None
+    def send_steps(self, shipments: Sequence[Shipment[list[Part]]]) -> None:
+        self._on_their_way[_Delivery(shipments, self._file_steps)] = None
 
     def send_totals(self, shipments: Sequence[Shipment[TotalsByMode]]) -> None:
         """One for each device."""
@@ -111,6 +114,12 @@ class Pipeline:
     def empty(self, mode: str, sites: tuple[Site, ...] = ()) -> History:
         return self.described(empty_history(self._binning.bins, self._binning.range, mode, sites))
 
+    def in_order(self, parts: list[History], mode: str) -> History:
+        """An empty part at the front sets the order, which no one device's part knows."""
+        present = {site for part in parts for site in part}
+        sites = tuple(s for s, in_mode in list(self.order) if in_mode == mode and s in present)
+        return self.described(merge([self.empty(mode, sites), *parts]))
+
     def described(self, history: History) -> History:
         types = self.watched.types
         if history.module_types:  # those of modules that have since been removed stay
@@ -132,8 +141,10 @@ class Pipeline:
             delivery.file([shipment.unpack() for shipment in delivery.shipments])
 
     def _file_steps(self, found: list[list[Part]]) -> None:
-        for history in self._histories(found[0]):
-            self._write(history)
+        histories = self._histories([part for parts in found for part in parts])
+        for mode in dict.fromkeys(history.mode for history in histories):
+            own = [history for history in histories if history.mode == mode]
+            self._write(self.in_order(own, mode) if len(own) > 1 else own[0])
 
     def _file_totals(self, found: list[TotalsByMode]) -> None:
         for mode in {mode for device in found for mode in device}:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import threading
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from ..hooks import shards
 from ..hooks.axes import ChannelAxes
 from ..hooks.listener import Source
 from ..hooks.model import Watched
+from ..hooks.passes import Pauses
 from ..hooks.scaling import LossScale
 from ..kernels import dispatch
 from ..kernels.binning import Binning
@@ -25,7 +27,7 @@ from ..notices import first_line, notify
 from .batch import Part, RowLabel
 from .device import Device
 from .pipeline import Pipeline
-from .schedule import Schedule
+from .schedule import Moment, Schedule
 from .shipment import Shipment
 from .site import Row, SiteWriter
 from .totals import TotalsByMode, TotalsLabel
@@ -55,38 +57,34 @@ class Recorder:
         loss_scale: LossScale | None,
         axes: ChannelAxes | None,
     ) -> None:
-        self.gate = schedule
+        self.schedule = schedule
+        self.any_gate, self.named_in_graphs = schedule.any_gate, schedule.named_in_graphs
+        self.gate = schedule.gate
+        self.pauses = Pauses()
         self.loss_scale = loss_scale
         self.lock = threading.RLock()
-        self.fired: dict[tuple[Site, str], None] = {}
-        """Each site and mode that has a row, in the order in which they got one."""
+        self.has_rows = False
         self._pipeline, self._binning, self._buffer_bytes = pipeline, binning, buffer_bytes
         self._peers, self._axes = peers, axes
-        self._devices: dict[torch.device, Device] = {}
+        self._devices: dict[tuple[torch.device, int], Device] = {}  # one for each interval
         self._receivers: dict[Source, SiteWriter] = {}
         self._warned: set[Site] = set()
         self._ticks = 0
         self._is_fetch_due = False  # the timer was due, and could not use the devices
+        self._open_pauses, self._is_stopped = 0, False
+        schedule.is_capturing = self._is_capturing
         pipeline.on_timer = self._on_timer
 
     @property
     def device_bytes(self) -> int:
         return sum(device.nbytes for device in self._devices.values())
 
-    def wanted(self) -> bool:
-        """A graph must hold the kernels even if it is captured in a step that is skipped, and they
-        must have been loaded in a step before it.
-        """
-        gate = self.gate
-        if gate.on or not gate.awake:
-            return gate.on
-        return not gate.has_recorded or any(d.streams.is_capturing() for d in self._all_devices())
-
     def receiver(self, source: Source) -> SiteWriter:
         if source not in self._receivers:
             loss_scale = self.loss_scale if source.site.kind == "gradient" else None
             axes = self._axes if source.site.kind == "activation" else None
-            writer = SiteWriter(source, self, self._peers, loss_scale, axes)
+            gate = self.schedule.gates[source.interval]
+            writer = SiteWriter(source, gate, self, self._peers, loss_scale, axes)
             self._receivers.setdefault(source, writer)
         return self._receivers[source]
 
@@ -101,20 +99,21 @@ class Recorder:
         if self._axes:
             self._axes.learn(modules)
 
-    def device(self, where: torch.device) -> Device:
-        with self.lock:
-            if where not in self._devices:
-                device = self._new_device(where)
-                self._commit({device: device.stamping(self.gate.step, self.gate.on)}, [])
-                self._devices[where] = device
-                self.gate.awake |= device.streams.can_capture
-            return self._devices[where]
+    def meet(self, source: Source) -> None:
+        """Sites are met in execution order, also in a first step that not all of them record."""
+        self._pipeline.order.setdefault((source.site, source.mode))
+
+    def prepare(self, where: torch.device) -> None:
+        """Makes what a graph's capture could not."""
+        for interval in list(self.schedule.gates):
+            self._device(where, interval)
 
     def new_row(self, source: Source, replica_group: int | None, device: torch.device) -> Row:
         label = RowLabel(source, shards.rank() if shards.is_running() else None, replica_group)
         with self.lock:
-            self.fired[source.site, source.mode] = None
-            return Row(self.device(device), *self.device(device).new_row(label))
+            self.has_rows = True
+            found = self._device(device, source.interval)
+            return Row(found, *found.new_row(label))
 
     def new_totals(self, label: TotalsLabel, device: Device) -> Tensor:
         with self.lock:
@@ -123,34 +122,53 @@ class Recorder:
     def end_step(self, next_step: int) -> None:
         """Never waits for a device."""
         with self.lock:
-            gate = self.gate
+            now = self.schedule.now
             self._renew_batches()
-            has_recorded = gate.has_recorded or gate.on
             self._go_to(
-                next_step, has_recorded, lambda d: d.ending_step(gate.step) if gate.on else []
+                dataclasses.replace(now, step=next_step),
+                lambda device: device.ending_step(now.step) if now.is_due(device.interval) else [],
+                ends_step=True,
             )
             self._renew_batches()
             if self._is_fetch_due:
                 self._fetch_for_timer()
             self._pipeline.pass_on()
+            self.pauses.end_step()
 
     def restart_at(self, step: int, rewinding: Call) -> None:
         """Drops the open step and the channel totals, together with the sinks' rollback."""
         with self.lock:
-            self._go_to(step, self.gate.has_recorded, Device.clearing, rewinding)
+            self._go_to(
+                dataclasses.replace(self.schedule.now, step=step), Device.clearing, rewinding
+            )
+
+    def pause(self, change: int) -> None:
+        """1 begins a pause and -1 ends one. They may nest."""
+        with self.lock:
+            now, count = self.schedule.now, self._open_pauses + change
+            counting = setattr, self, "_open_pauses", count
+            if bool(count) == bool(self._open_pauses) or self._is_stopped:
+                return call_all([counting])
+            self.pauses.begin() if count else self.pauses.end()
+            if self._is_capturing():  # the graph gets no kernels, and must not replay a stamp
+                asleep = dataclasses.replace(now, is_asleep=bool(count))
+                return call_all([*self.schedule.going_to(asleep, False), counting])
+            moment = dataclasses.replace(now, is_paused=bool(count), is_asleep=False)
+            self._go_to(moment, lambda device: [], counting)
 
     def send_ended(self, totals_too: bool = True) -> None:
         """Starts the ended steps on their way to the sinks."""
         with self.lock:
-            for device in self._all_devices():
-                self._send_steps(device)
+            shipments = [device.ship_ended_steps() for device in self._all_devices()]
+            if any(shipments):
+                self._pipeline.send_steps(list(filter(None, shipments)))
             if totals_too and self._axes:
                 self._pipeline.send_totals(self._ship_totals(open_step=False))
 
     def open_step(self) -> OpenStep:
         """Waits for the devices."""
         with self.lock:
-            rows = [device.ship_open_step(self.gate.step) for device in self._all_devices()]
+            rows = [device.ship_open_step(self.schedule.step) for device in self._all_devices()]
             totals = self._ship_totals(open_step=True)
         parts = [part for shipment in rows for part in shipment.awaited().unpack()]
         return OpenStep(parts, [shipment.awaited().unpack() for shipment in totals])
@@ -158,22 +176,37 @@ class Recorder:
     def stop(self) -> None:
         """Switches hooks and kernels off for good. What has ended must have been sent."""
         with self.lock:
-            self.gate.stop()
-            self._commit({device: device.stamping(0, False) for device in self._all_devices()}, [])
+            self._is_stopped = True
+            self._go_to(dataclasses.replace(self.schedule.now, is_asleep=True), lambda device: [])
             self._devices, self._receivers = {}, {}
 
     def forget_parent(self) -> None:
         """In a forked child. Another thread may have held the lock, and CUDA does not survive."""
         self.lock = threading.RLock()
-        self._devices = {at: device for at, device in self._devices.items() if at.type == "cpu"}
+        self._devices = {at: device for at, device in self._devices.items() if at[0].type == "cpu"}
 
     def _all_devices(self) -> list[Device]:
         return list(self._devices.values())
 
-    def _new_device(self, where: torch.device) -> Device:
+    def _is_capturing(self) -> bool:
+        return any(device.streams.is_capturing() for device in self._all_devices())
+
+    def _device(self, where: torch.device, interval: int) -> Device:
+        with self.lock:
+            if (where, interval) not in self._devices:
+                device, now = self._new_device(where, interval), self.schedule.now
+                can_capture = now.can_capture or device.streams.can_capture
+                calls = self.schedule.going_to(
+                    dataclasses.replace(now, can_capture=can_capture), False
+                )
+                self._commit({device: device.stamping(now.step, now.is_on(interval))}, calls)
+                self._devices[where, interval] = device
+            return self._devices[where, interval]
+
+    def _new_device(self, where: torch.device, interval: int) -> Device:
         if streams_of(where).is_capturing():
             raise Unreadable("a CUDA graph is being captured; run one warm-up step first")
-        sites = self._pipeline.watched.sites
+        sites = [s for s in self._pipeline.watched.sites if self.gate(s).interval == interval]
         channels = None
         if self._axes:  # room for both modes
             names = [site.name for site in sites if site.kind == "activation"]
@@ -181,19 +214,27 @@ class Recorder:
             if kernels := dispatch.kernels_of(where):
                 kernels.load_channel_kernels()
         # Room for both modes, on a warm-up stream and a capture stream.
-        return Device(where, self._binning, 4 * len(sites) + 64, self._buffer_bytes, channels)
+        rows, buffer_bytes = 4 * len(sites) + 64, self._buffer_bytes // len(self.schedule.gates)
+        return Device(where, interval, self._binning, rows, buffer_bytes, channels)
 
     def _go_to(
-        self, step: int, has_recorded: bool, work: Callable[[Device], list[Call]], *also: Call
+        self,
+        moment: Moment,
+        work: Callable[[Device], list[Call]],
+        *also: Call,
+        ends_step: bool = False,
     ) -> None:
-        devices, on = self._all_devices(), self.gate.records(step)
         with unobserved():
-            calls = {device: work(device) + device.stamping(step, on) for device in devices}
-        can_capture = any(device.streams.can_capture for device in devices)
-        self._commit(calls, [self.gate.going_to(step, has_recorded, can_capture), *also])
+            calls = {
+                device: work(device) + device.stamping(moment.step, moment.is_on(device.interval))
+                for device in self._all_devices()
+            }
+        self._commit(calls, [*self.schedule.going_to(moment, ends_step), *also])
 
     def _commit(self, on_devices: dict[Device, list[Call]], on_host: list[Call]) -> None:
         busy = [device for device, calls in on_devices.items() if calls]
+        if not busy:
+            return call_all(on_host)
         for device in busy:
             device.order.begin(between_kernels=True)
         try:
@@ -204,14 +245,11 @@ class Recorder:
                 device.order.end(between_kernels=True)
 
     def _renew_batches(self) -> None:
-        for device in self._all_devices():
-            if device.needs_new_batch:
-                self._send_steps(device)
+        """All devices ship together, so that the sinks get whole steps."""
+        if full := [device for device in self._all_devices() if device.needs_new_batch]:
+            self.send_ended(totals_too=False)
+            for device in full:
                 device.begin_batch()
-
-    def _send_steps(self, device: Device) -> None:
-        if shipment := device.ship_ended_steps():
-            self._pipeline.send_steps(shipment)
 
     def _ship_totals(self, open_step: bool) -> list[Shipment[TotalsByMode]]:
         shipments = []

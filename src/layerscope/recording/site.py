@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import unserializable_hook
 
 from ..hooks.axes import ChannelAxes
-from ..hooks.listener import Listener, Source
+from ..hooks.listener import Gate, Listener, Source
 from ..hooks.scaling import LossScale
 from ..hooks.shards import Peers, is_dtensor, own_part
 from ..kernels import dispatch
@@ -33,6 +33,8 @@ class Row(NamedTuple):
 
 
 class Allocator(Listener, Protocol):
+    def meet(self, source: Source) -> None: ...
+
     def new_row(self, source: Source, replica_group: int | None, device: torch.device) -> Row: ...
 
     def new_totals(self, label: TotalsLabel, device: Device) -> Tensor: ...
@@ -44,17 +46,19 @@ class SiteWriter:
     def __init__(
         self,
         source: Source,
+        gate: Gate,
         recorder: Allocator,
         peers: Peers,
         loss_scale: LossScale | None,
         axes: ChannelAxes | None,
     ) -> None:
         self._source, self._recorder, self._peers = source, recorder, peers
-        self._gate = recorder.gate
+        self._gate = gate
         self._loss_scale = loss_scale
         self._channels = _ChannelWriter(source, recorder, peers, axes) if axes else None
         self._rows: dict[tuple[object, ...], Row] = {}  # by device, stream and replica group
-        self._add_quickly: Callable[[Tensor, int], bool] | None = None
+        self._add_quickly: Callable[..., bool] | None = None
+        self._quick_writer: dispatch.RowWriter | None = None
 
     @unserializable_hook
     def record(self, x: Tensor | None) -> None:
@@ -65,14 +69,26 @@ class SiteWriter:
             and self._gate.on
             and type(x) in _PLAIN_TYPES
             and not (x.is_neg() or x.storage_offset())  # type: ignore[union-attr]
-            and add(x, address(scale.current()) if scale else 0)  # type: ignore[arg-type]
+            and add(x, address(scale.current()) if scale else 0)
         ):
             return
         if x is not None and self._gate.awake:
             self.record_scaled(x, scale.current() if scale else None)
 
+    def record_with(self, x: Tensor | None, others: Sequence[SiteWriter]) -> None:
+        everyone = [writer for writer in (self, *others) if writer._gate.awake]
+        rows = [writer._gate.on and writer._quick_writer for writer in everyone]
+        is_usual = type(x) is Tensor and not (x.is_neg() or x.storage_offset())
+        if x is not None and is_usual and len(rows) > 1 and all(rows):
+            scale = address(self._loss_scale.current()) if self._loss_scale else 0
+            if dispatch.add_to_all(rows, x, scale):  # type: ignore[arg-type]
+                return
+        for writer in everyone:
+            writer.record(x)
+
     def record_scaled(self, x: Tensor, loss_scale: Tensor | None) -> None:
         try:
+            self._recorder.meet(self._source)
             # In a skipped step the kernels are switched off, and only a graph has use for them.
             if self._gate.on or streams_of(x.device).can_capture:
                 self._record_any(x, loss_scale)
@@ -107,7 +123,7 @@ class SiteWriter:
             if len(parts) == 1 and x.ndim and not x.is_nested:
                 self._channels.add(parts[0], whole, row.device)
         elif x is whole and len(parts) == 1 and (has_scale_here or not self._loss_scale):
-            self._add_quickly = row.writer.quick_adder
+            self._add_quickly, self._quick_writer = row.writer.quick_adder, row.writer
 
 
 class _ChannelWriter:
@@ -148,4 +164,4 @@ class _ChannelWriter:
             label.is_dropped = True
 
 
-never_a_compiled_frame(SiteWriter.record)
+never_a_compiled_frame(SiteWriter.record, SiteWriter.record_with)

@@ -17,6 +17,7 @@ from ..data.sites import checked_kinds
 from ..data.summary import Summary
 from ..hooks.attaching import remove_all
 from ..hooks.axes import ChannelAxes, ChannelChoice
+from ..hooks.intervals import Every, Intervals
 from ..hooks.model import ModelHooks, Watched
 from ..hooks.scaling import LossScale
 from ..hooks.selection import Selector
@@ -36,7 +37,8 @@ def watch(
     modules: Selector = None,
     *,
     kinds: Iterable[str] = ("activation", "gradient"),
-    every: int = 1,
+    every: Every = 1,
+    only_with_grad: bool = False,
     bins: int = 40,
     bins_range: tuple[float, float] = (-10, 10),
     optimizer: Optimizer | Sequence[Optimizer] | None = None,
@@ -53,7 +55,10 @@ def watch(
             `(name, module) -> bool` function, or a list of those.
         kinds: Any of "input", "activation", "gradient" (of the output), "weight",
             "weight_gradient" and "update". "update" copies the weights during the optimizer's step.
-        every: Records steps 0, every, 2 * every, ...; other steps read no tensor.
+        every: Records steps 0, every, 2 * every, ...; other steps read no tensor. A dict gives
+            intervals by selector, and the first match wins. "auto" records the outputs and
+            gradients of repeated blocks at every step, and all else at every 16th.
+        only_with_grad: Leaves out the passes that begin with gradients off, such as generation.
         bins: The histogram's bins, 1 to 4,096.
         bins_range: The histogram's range. Values outside it are clamped into the end bins.
         optimizer: One or several, whose steps "weight_gradient" and "update" follow.
@@ -72,16 +77,20 @@ def watch(
     array([1.])
     """
     optimizers, loss_scale = _checked_optimizers(optimizer), _checked_scaler(scaler)
-    hooks = ModelHooks(model, modules, checked_kinds(kinds))
-    settings = Settings(every, bins, bins_range, channels, path, buffer_bytes, history_bytes)
-    recording = new_recording(hooks.watched, Peers(hooks.model), loss_scale, settings)
+    hooks = ModelHooks(model, modules, checked_kinds(kinds), every, only_with_grad)
+    settings = Settings(bins, bins_range, channels, path, buffer_bytes, history_bytes)
+    recording = new_recording(
+        hooks.watched, hooks.intervals, Peers(hooks.model), loss_scale, settings
+    )
     recorder = recording.recorder
     try:
         hooks.attach(recorder, optimizers, loss_scale is not None, recorder.follow)
         for device in {x.device for x in itertools.chain(model.parameters(), model.buffers())}:
             if device.type not in ("cpu", "meta"):
                 require_kernels(device)
-                recorder.device(device)  # now, since the model's first run may be a graph's capture
+                recorder.prepare(
+                    device
+                )  # now, since the model's first run may be a graph's capture
     except BaseException:
         remove_all(hooks.handles)
         recording.close()
@@ -93,7 +102,6 @@ def watch(
 class Settings:
     """The arguments of `watch` that do not depend on the model's framework, not yet checked."""
 
-    every: int
     bins: int
     bins_range: tuple[float, float]
     channels: ChannelChoice
@@ -107,10 +115,14 @@ class Settings:
 
 
 def new_recording(
-    watched: Watched, peers: Peers, loss_scale: LossScale | None, settings: Settings
+    watched: Watched,
+    intervals: Intervals,
+    peers: Peers,
+    loss_scale: LossScale | None,
+    settings: Settings,
 ) -> Recording:
     binning = checked_binning(settings.bins, settings.bins_range)
-    schedule = Schedule(whole_number("every", settings.every))
+    schedule = Schedule(intervals)
     buffer_bytes = whole_number("buffer_bytes", settings.buffer_bytes)
     history_bytes = whole_number("history_bytes", settings.history_bytes)
     axes = run = None
