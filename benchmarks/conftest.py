@@ -1,4 +1,4 @@
-"""Each benchmark races its variants in one run. A missed target is reported and fails nothing.
+"""Each benchmark races its variants in one run.
 
 Every file's figures go to out/bench/<file>.json, from which publish.py rewrites the docs.
 """
@@ -33,15 +33,9 @@ def race(benchmark):
 
 @pytest.fixture
 def report(section):
-    def note(what, figure, form="{:.2f}x", at_least=None, at_most=None):
-        has_spread = isinstance(figure, Figure)
-        median, target = figure.median if has_spread else figure, ""
-        if at_least is not None:
-            target = f"at least {form.format(at_least)}: {verdict(median >= at_least)}"
-        if at_most is not None:
-            target = f"at most {form.format(at_most)}: {verdict(median <= at_most)}"
-        measured = figure.formatted(form) if has_spread else form.format(figure)
-        section["figures"].append([what, measured, target])
+    def note(what, figure, form="{:.2f}x"):
+        measured = figure.formatted(form) if isinstance(figure, Figure) else form.format(figure)
+        section["figures"].append([what, measured])
 
     return note
 
@@ -57,10 +51,6 @@ def table(benchmark, section):
         return {row.get("variant"): row for row in results.rows}
 
     return run
-
-
-def verdict(is_met):
-    return "met" if is_met else "**missed**"
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -14,7 +14,7 @@ def table(header, rows):
 
 
 def markdown(section):
-    parts = [table(["what", "measured", "target"], section["figures"])] * bool(section["figures"])
+    parts = [table(["what", "measured"], section["figures"])] if section["figures"] else []
     for results in section["tables"]:
         header, rows = results["cells"]
         if header[0] == "variant":  # the docs say once what each records, unless it did not run

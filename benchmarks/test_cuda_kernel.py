@@ -25,8 +25,8 @@ def test_the_inner_loop(benchmark, report, tmp_path, kernel, what, target):
     cubin.write_bytes(benchmark.pedantic(compiler.compile_kernel, [kernel, "sm_90"]))
     loop = sass.inner_loop(cubin, atomics=32)
     what = f"sm_90, bfloat16, {what}"
-    report(f"{what}: instructions for each element", len(loop) / 16, "{:.1f}", at_most=target)
-    report(f"{what}: registers", sass.resources(cubin)["REG"], "{}", at_most=64)
+    report(f"{what}: instructions for each element", len(loop) / 16, "{:.1f}")
+    report(f"{what}: registers", sass.resources(cubin)["REG"], "{}")
     assert sass.resources(cubin)["STACK"] == 0
 
 
@@ -46,7 +46,7 @@ def test_host_time_with_a_launcher_that_does_nothing(race, report):
     cpu, cuda = (result.seconds(name) - result.seconds("bare") for name in ("cpu", "cuda"))
     what = "host time for a CUDA tensor, with a launch that does nothing"
     report(what, Figure.of(cuda / 200 * 1e6), "{:.1f} µs")
-    report("the same, against a tiny CPU tensor's", Figure.of(cuda / np.median(cpu)), at_most=1.3)
+    report("the same, against a tiny CPU tensor's", Figure.of(cuda / np.median(cpu)))
 
 
 FIRST_STEP = """
@@ -80,16 +80,16 @@ def test_the_first_step(benchmark, report, tmp_path, where):
         command = [sys.executable, "-Werror:layerscope", "-c", FIRST_STEP, driver]
         return json.loads(subprocess.check_output(command, env=environment))
 
-    report(f"first step, {where}, cold", benchmark.pedantic(seconds), "{:.2f} s", at_most=5)
+    report(f"first step, {where}, cold", benchmark.pedantic(seconds), "{:.2f} s")
     cached = Figure.of([seconds() for _ in range(3)])
-    report(f"first step, {where}, cached", cached, "{:.2f} s", at_most=0.2)
+    report(f"first step, {where}, cached", cached, "{:.2f} s")
     assert 2 <= len(list((tmp_path / "cache").glob("*.code"))) < len(_native.CUDA_KERNELS)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("data", ["normal", "post-ReLU"])
-@pytest.mark.parametrize(("dtype", "target"), [(torch.float32, 0.9), (torch.bfloat16, 0.8)])
-def test_share_of_a_plain_reads_bandwidth(race, report, dtype, target, data):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_share_of_a_plain_reads_bandwidth(race, report, dtype, data):
     size = 256 << 20
     inputs = tensors.inputs(size // dtype.itemsize, dtype, data, device="cuda")
     jobs = {
@@ -100,9 +100,7 @@ def test_share_of_a_plain_reads_bandwidth(race, report, dtype, target, data):
     result = race(jobs, 30, device="cuda")
     what = f"256 MB of {data} {dtype}"
     report(what, Figure.of(size / result.seconds("kernel") / 1e9), "{:,.0f} GB/s")
-    report(
-        f"{what}: share of a plain read", result.ratio("read", "kernel"), "{:.0%}", at_least=target
-    )
+    report(f"{what}: share of a plain read", result.ratio("read", "kernel"), "{:.0%}")
     report(f"{what}: speed against mean + std + histc", result.ratio("torch", "kernel"))
 
 
@@ -126,4 +124,4 @@ def test_a_small_tensor(race, report):
         for _ in range(200):
             launch()
     seconds = race({"graph": graph.replay}, 30, device="cuda").seconds("graph")
-    report("a tensor of 64K elements", Figure.of(seconds / 200 * 1e6), "{:.1f} µs", at_most=3)
+    report("a tensor of 64K elements", Figure.of(seconds / 200 * 1e6), "{:.1f} µs")

@@ -4,13 +4,9 @@ from layerscope.bench import models, step_cost
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("what", "modules", "target"),
-    [("every leaf", None, 0.05), ("block outputs", models.Block, 0.005)],
-)
-def test_a_transformer_of_width_4096(table, report, what, modules, target):
-    rows = table(step_cost, *models.wide_transformer("cuda"), modules, seconds=20, title=what)
-    report(
-        f"width 4,096, {what}: added time", rows["layerscope"]["added"], "{:+.1%}", at_most=target
-    )
-    report(f"width 4,096, {what}: syncs", rows["layerscope"]["syncs"], "{:g}", at_most=0)
+@pytest.mark.parametrize("every", [1, "auto"])
+def test_a_transformer_of_width_4096(table, every):
+    title = f"width 4,096, every={every}"
+    workload = models.wide_transformer("cuda")
+    rows = table(step_cost, *workload, every=every, resolution=0.0025, seconds=40, title=title)
+    assert rows["layerscope"]["syncs"] == 0

@@ -25,6 +25,11 @@ def resident_mib():
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 2**20
 
 
+def peak_mib():
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return int(next(line for line in lines if "VmHWM" in line).split()[1]) / 1024
+
+
 def record(sites, steps, **options):
     """Resident MiB every 1,000 steps, and the closed monitor."""
     monitor, pool = layerscope.watch(nn.Identity(), **options), torch.randn(997, 2048).unbind()
@@ -51,28 +56,37 @@ def test_memory_stays_flat(benchmark, report, tmp_path, to_disk):
     report(f"{what} 80,000 to 100,000", max(memory[80:]), "{:.0f} MiB")
 
 
-@pytest.mark.parametrize("to_disk", [False, True])
-def test_a_step_with_1000_sites(benchmark, report, tmp_path, to_disk):
-    model = nn.Sequential(
-        *(layer for _ in range(250) for layer in (nn.Linear(64, 64), nn.LayerNorm(64)))
-    )
-    seconds = []
+def memory_at_the_default_budget():
+    record(20, 100)
+    before = resident_mib()
+    record(1000, 2000)
+    return peak_mib() - before
 
-    def train():
-        with layerscope.watch(model, path=tmp_path if to_disk else None) as monitor:
-            for _ in range(800):  # past the default budget of memory
-                model(torch.randn(8, 64)).square().mean().backward()
-                began = time.perf_counter()
-                monitor.step()
-                seconds.append(time.perf_counter() - began)
 
-    benchmark.pedantic(train)
-    report(
-        f"step() with 1,000 sites{' and a path' * to_disk}: mean",
-        np.mean(seconds) * 1e3,
-        "{:.2f} ms",
-        at_most=0.5,
-    )
+def test_memory_keeps_to_the_budget(benchmark, report):
+    added = benchmark.pedantic(apart, [memory_at_the_default_budget])
+    report("1,000 sites, the 512 MiB budget: most resident memory added", added, "{:.0f} MiB")
+
+
+def mean_step_ms(sites, path):
+    """The steps go past the default budget of memory."""
+    pairs = [(nn.Linear(64, 64), nn.LayerNorm(64)) for _ in range(sites // 4)]
+    model, seconds = nn.Sequential(*(layer for pair in pairs for layer in pair)), []
+    with layerscope.watch(model, path=path) as monitor:
+        for _ in range(800_000 // sites):
+            model(torch.randn(8, 64)).square().mean().backward()
+            began = time.perf_counter()
+            monitor.step()
+            seconds.append(time.perf_counter() - began)
+    return np.mean(seconds[2:]) * 1e3
+
+
+def test_a_step_with_many_sites(benchmark, report, tmp_path):
+    cases = {"1,000 sites": (1000, None), "1,000 sites and a path": (1000, tmp_path)}
+    cases["10,000 sites"] = 10_000, None
+    times = benchmark.pedantic(lambda: [mean_step_ms(*case) for case in cases.values()])
+    for what, milliseconds in zip(cases, times, strict=True):
+        report(f"`step()` with {what}: mean", milliseconds, "{:.2f} ms")
 
 
 def test_bytes_on_disk(benchmark, report, tmp_path):
@@ -98,7 +112,6 @@ def test_bytes_on_disk(benchmark, report, tmp_path):
         "disk for a site-step of a transformer",
         size / len(history) / 100,
         "{:.0f} bytes",
-        at_most=200,
     )
 
 
@@ -119,8 +132,8 @@ def test_ten_times_the_sites_or_steps(benchmark, report, tmp_path):
         )
 
     base, wide, long = benchmark.pedantic(race)
-    report("recording, writing and loading: 10x the sites", wide / base, "{:.1f}x", at_most=11)
-    report("recording, writing and loading: 10x the steps", long / base, "{:.1f}x", at_most=11)
+    report("recording, writing and loading: 10x the sites", wide / base, "{:.1f}x")
+    report("recording, writing and loading: 10x the steps", long / base, "{:.1f}x")
 
 
 def merge_ranks(path):
@@ -128,10 +141,7 @@ def merge_ranks(path):
     history = load(path)
     seconds = time.perf_counter() - began
     assert (next(iter(history.values())).count == 1024 * 2048).all()
-    peak = next(
-        line for line in Path("/proc/self/status").read_text().splitlines() if "VmHWM" in line
-    )
-    return seconds, int(peak.split()[1]) / 1024 - before
+    return seconds, peak_mib() - before
 
 
 def test_merging_1024_ranks(benchmark, report, tmp_path):

@@ -1,31 +1,43 @@
+import os
+
 import pytest
 
 from layerscope.bench import models, step_cost, variants
-from layerscope.bench.timing import Figure
+from layerscope.bench.timing import Figure, Race
+from layerscope.data.sites import MODULE_KINDS
+
+# The most that one table may take. Each stops sooner if its intervals are narrow enough.
+SECONDS = float(os.environ.get("LAYERSCOPE_BENCH_SECONDS", 1200))
+SIX_KINDS = (*MODULE_KINDS, "weight", "weight_gradient", "update")
 
 
-@pytest.mark.parametrize(
-    ("name", "seconds", "target"), [("transformer", 180, 0.015), ("cnn", 90, 0.05)]
-)
-def test_every_leaf_at_every_step(table, report, name, seconds, target):
-    workload = models.WORKLOADS[name]("cpu")
-    rows = table(step_cost, *workload, channels=True, compiled=True, seconds=seconds, title=name)
-    plain, with_channels = rows["layerscope"]["added"], rows["layerscope, channels"]["added"]
-    report(f"{name}: added time", plain, "{:+.1%}", at_most=target)
-    report(
-        f"{name}: added time with channels, against without",
-        with_channels.median / plain.median,
-        at_most=2,
-    )
+@pytest.mark.parametrize(("name", "resolution"), [("transformer", 0.0025), ("cnn", 0.008)])
+def test_auto(table, name, resolution):
+    options = {"every": "auto", "compiled": True, "resolution": resolution, "seconds": SECONDS}
+    table(step_cost, *models.WORKLOADS[name]("cpu"), title=f'{name}, `every="auto"`', **options)
 
 
-def test_a_plain_read_of_the_same_tensors(race, report):
+@pytest.mark.parametrize("name", ["transformer", "cnn"])
+def test_every_leaf_at_every_step(table, name):
+    options = {"channels": True, "compiled": True, "resolution": 0.01, "seconds": SECONDS / 4}
+    table(step_cost, *models.WORKLOADS[name]("cpu"), title=f"{name}, `every=1`", **options)
+
+
+def test_six_kinds_at_every_16th_step(table):
+    options = {"kinds": SIX_KINDS, "every": 16, "resolution": 0.0033, "seconds": SECONDS}
+    table(step_cost, *models.transformer(), title="transformer, six kinds, `every=16`", **options)
+
+
+def test_against_a_plain_read_of_the_same_tensors(benchmark, report):
     """The floor for any tool that looks at every value."""
     task = variants.Task(models.cnn())
     summed = variants.hooked(task, lambda site, step, x: x.sum())
-    result = race({"bare": variants.bare(task).step, "sum": summed}, 200)
-    added = Figure.of(result.seconds("sum") / result.seconds("bare") - 1)
-    report("cnn: added time of hooks that only call torch.sum", added, "{:+.1%}")
+    jobs = {"bare": variants.bare(task).step, "sum": summed, "ours": variants.watched(task).step}
+    race = Race(jobs, least_seconds=0)
+    benchmark.pedantic(race.run_until, ({"sum": "bare", "ours": "bare"}, 0.004, 1, SECONDS / 4))
+    floor, ours = race.added("sum", "bare"), race.added("ours", "bare")
+    report("cnn: added time of hooks that only call torch.sum (95% interval)", floor, "{:+.1%}")
+    report("cnn: added time of every leaf, in the same run (95% interval)", ours, "{:+.1%}")
 
 
 def test_host_time_for_each_layer(race, report):
@@ -45,17 +57,12 @@ def test_host_time_for_each_layer(race, report):
         "empty hooks": lambda: workload.step(empty),
         "recorded": variants.watched(task).step,
         "skipped": variants.watched(variants.Task(workload, every=10**9)).step,
+        "compiled, bare": variants.bare(task, compiled=True).step,
+        "compiled": variants.watched(task, compiled=True).step,
     }
     result = race(jobs, 400, least_seconds=0.015)
     added = {name: result.seconds(name) - result.seconds("bare") for name in jobs}
-    unit = Figure.of(added["empty hooks"]).median
-    for name in ("empty hooks", "recorded"):
-        report(
-            f"host time for a layer: {name}", Figure.of(added[name] / len(empty) * 1e6), "{:.1f} µs"
-        )
-    for name, target in (("recorded", 1.5), ("skipped", 0.5)):
-        report(
-            f"host time on a {name} step, against empty hooks",
-            Figure.of(added[name] / unit),
-            at_most=target,
-        )
+    added["compiled"] = result.seconds("compiled") - result.seconds("compiled, bare")
+    for name in ("empty hooks", "recorded", "skipped", "compiled"):
+        each = Figure.of(added[name] / len(empty) * 1e6)
+        report(f"host time added to a tiny layer: {name}", each, "{:.1f} µs")

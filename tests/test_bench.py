@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -127,3 +128,32 @@ def test_the_command_on_a_model_of_ones_own(tmp_path, capsys):
     }.items():
         assert cli.main(["bench", argument]) == 2
         assert complaint in capsys.readouterr().err
+
+
+def test_kinds_schedules_and_the_dearest_sites():
+    model, step = workload("cpu", nn.Linear(8, 50), nn.Linear(50, 8))
+    every = {model[2]: 1, "*": 2}
+    results = step_cost(model, step, kinds=["activation", "update"], every=every, seconds=0)
+    values = {"2.weight": 2 * 400, "2": 2 * 4 * 50, "3.weight": 400, "2.bias": 2 * 50}
+    total = sum(values.values()) + 4 * (8 + 8 + 8 + 2) + 64 + 8 + 8 + 16 + 2
+    shares = {name: share for name, _, share in results.dearest[:4]}
+    assert shares == pytest.approx({name: count / total for name, count in values.items()})
+    assert "dearest sites" in str(results)
+    rows = rows_of(model, step, every="auto", resolution=0.01)
+    assert list(rows) == ["unwatched", "layerscope", "unwatched, again"]
+    assert (rows["layerscope"]["right"], rows["layerscope"]["rounds"]) == ("yes", 5 * 16)
+
+
+def test_the_interval_covers_a_cost_that_comes_once_in_a_cycle(monkeypatch):
+    rng, covered = np.random.default_rng(0), 0
+    for _ in range(40):
+        costs = iter([1] + [1.16, 1, 1, 1] * 10_000)
+        monkeypatch.setattr(
+            timing.Race, "_time", lambda _, job, calls: job() * rng.lognormal(0, 0.03)
+        )
+        race = timing.Race({"bare": lambda: 1, "dear": costs.__next__}, warm_up=1, least_seconds=0)
+        race.run_until({"dear": "bare"}, 0.005, 4, 1e9)
+        added = race.added("dear", "bare", 4)
+        assert 0.004 < added.high - added.median <= 0.005
+        covered += added.low < 0.04 < added.high
+    assert covered >= 34

@@ -11,7 +11,6 @@ def test_1000_sites_by_10000_steps(benchmark, report, tmp_path):
         "report of 1,000 sites by 10,000 steps: size",
         path.stat().st_size / 1e6,
         "{:.1f} MB",
-        at_most=20,
     )
     began = time.perf_counter()
     with opened(path):

@@ -21,46 +21,61 @@ struct Counters {
   void bin(int index) const { ++counts[kHist + index]; }
 };
 
-// For float64 and the wide integers, which the float32 vector kernels cannot hold.
+// Copies of the range and the sums stay in registers.
 template <class Real>
-Sums scalar_chunk(const Layout& layout, int64_t begin, int64_t end, float factor,
-                  const Request& request, int64_t* counts) {
-  constexpr bool kFloat64 = sizeof(Real) == 8;
-  const Range<Real> range(request.lo, request.hi, request.bins);
-  Sums sums = Sums::empty(kFloat64);
+void add_singly(Dtype dtype, const char* run, int64_t length, int64_t step, float factor,
+                const Range<Real> range, Sums& sums, int64_t* counts) {
+  Sums own = sums;
+  for (int64_t i = 0; i < length; ++i) {
+    count_value(read_scaled(dtype, run + i * step, factor), range, own, Counters{counts});
+  }
+  sums = own;
+}
+
+// For the wide integers, which the float32 vector kernels cannot hold.
+Sums integer_chunk(const Layout& layout, int64_t begin, int64_t end, const Request& request,
+                   int64_t* counts) {
+  const Range<float> range(request.lo, request.hi, request.bins);
+  Sums sums = Sums::empty();
   Cursor(layout, begin).advance(end - begin, [&](const char* run, int64_t length) {
-    // Copies stay in registers.
-    Sums own = sums;
-    const Range<Real> own_range = range;
-    const Counters counters{counts};
-    const Dtype dtype = kFloat64 ? Dtype::kFloat64 : layout.dtype;
-    const int64_t step = layout.strides[0];
-    for (int64_t i = 0; i < length; ++i) {
-      count_value(read_scaled(dtype, run + i * step, factor), own_range, own, counters);
+    add_singly(layout.dtype, run, length, layout.strides[0], request.factor(), range, sums, counts);
+  });
+  return sums;
+}
+
+Sums float64_chunk(const Layout& layout, int64_t begin, int64_t end, const Request& request,
+                   WideBlockKernel* kernel, int64_t* counts) {
+  constexpr int64_t kSinglyAtOnce = 2048;
+  const Range<double> range(request.lo, request.hi, request.bins);
+  const int64_t step = layout.strides[0];
+  const float factor = request.factor();
+  Sums sums = Sums::empty(true);
+  Cursor(layout, begin).advance(end - begin, [&](const char* run, int64_t length) {
+    for (int64_t taken; length > 0; run += taken * step, length -= taken) {
+      taken = step == 8 && factor == 1 ? kernel(run, length, range, sums, counts) : 0;
+      if (taken > 0) continue;
+      taken = std::min(length, kSinglyAtOnce);
+      add_singly(Dtype::kFloat64, run, taken, step, factor, range, sums, counts);
     }
-    sums = own;
   });
   return sums;
 }
 
 Sums read_chunk(const Layout& layout, int64_t begin, int64_t end, const Request& request,
-                ChunkKernel* kernel, int64_t* counts) {
-  const float factor = request.factor();
-  if (layout.dtype == Dtype::kFloat64) {
-    return scalar_chunk<double>(layout, begin, end, factor, request, counts);
-  }
-  if (!fits_float32(layout.dtype)) {
-    return scalar_chunk<float>(layout, begin, end, factor, request, counts);
-  }
+                const InstructionSet& set, int64_t* counts) {
+  if (layout.dtype == Dtype::kFloat64)
+    return float64_chunk(layout, begin, end, request, set.wide, counts);
+  if (!fits_float32(layout.dtype)) return integer_chunk(layout, begin, end, request, counts);
   Sums sums = Sums::empty();
-  kernel(layout, begin, end, factor, {request.lo, request.hi, request.bins}, sums, counts);
+  set.kernel(layout, begin, end, request.factor(), {request.lo, request.hi, request.bins}, sums,
+             counts);
   return sums;
 }
 
 int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-Sums read_in_chunks(const Layout& layout, const Request& request, ChunkKernel* kernel, int threads,
-                    int64_t* row_counts) {
+Sums read_in_chunks(const Layout& layout, const Request& request, const InstructionSet& set,
+                    int threads, int64_t* row_counts) {
   const int64_t length = divide_up(layout.elements, kChunkUnit * kMaxChunks) * kChunkUnit;
   const int64_t chunks = divide_up(layout.elements, length);
   const int words = kHist + request.bins;
@@ -75,7 +90,7 @@ Sums read_in_chunks(const Layout& layout, const Request& request, ChunkKernel* k
 #pragma omp for schedule(static) nowait
     for (int64_t chunk = 0; chunk < chunks; ++chunk) {
       const int64_t end = std::min(layout.elements, (chunk + 1) * length);
-      partial[chunk] = read_chunk(layout, chunk * length, end, request, kernel, counts);
+      partial[chunk] = read_chunk(layout, chunk * length, end, request, set, counts);
       partial[chunk].recenter();
     }
 #pragma omp critical(layerscope_counts)
@@ -92,11 +107,11 @@ std::vector<InstructionSet> detect_instruction_sets() {
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   if (avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vl")) {
-    found.push_back({"avx512", chunk_avx512, channels_avx512});
+    found.push_back({"avx512", chunk_avx512, wide_avx512, channels_avx512});
   }
-  if (avx2) found.push_back({"avx2", chunk_avx2, channels_avx2});
+  if (avx2) found.push_back({"avx2", chunk_avx2, wide_avx2, channels_avx2});
 #endif
-  found.push_back({"portable", chunk_portable, channels_portable});
+  found.push_back({"portable", chunk_portable, wide_portable, channels_portable});
   return found;
 }
 
@@ -113,8 +128,8 @@ void accumulate(const Layout& layout, const Request& request, const InstructionS
   const KeepSubnormals keep;
   const Sums sums =
       layout.elements <= kChunkUnit && layout.repeats == 1
-          ? read_chunk(layout, 0, layout.elements, request, instructions.kernel, row.counts())
-          : read_in_chunks(layout, request, instructions.kernel, threads, row.counts());
+          ? read_chunk(layout, 0, layout.elements, request, instructions, row.counts())
+          : read_in_chunks(layout, request, instructions, threads, row.counts());
   row.moments.merge(sums.moments(layout.repeats));
 }
 

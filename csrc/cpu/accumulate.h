@@ -13,16 +13,22 @@ namespace layerscope::cpu {
 using ChunkKernel = void(const Layout& layout, int64_t begin, int64_t end, float factor,
                          const Range<float>& range, Sums& sums, int64_t* counts);
 
+// Adds the first few of `length` dense float64 values. Returns how many: 0 if they do not suit it.
+using WideBlockKernel = int(const char* run, int64_t length, const Range<double>& range, Sums& sums,
+                            int64_t* counts);
+
 // Sums up to `count` channels from `begin` on. Returns how many: the rest do not suit vectors.
 using ChannelKernel = int(const ChannelRequest& request, int64_t begin, int count,
                           ChannelSums* sums);
 
 ChunkKernel chunk_avx512, chunk_avx2, chunk_portable;
+WideBlockKernel wide_avx512, wide_avx2, wide_portable;
 ChannelKernel channels_avx512, channels_avx2, channels_portable;
 
 struct InstructionSet {
   const char* name;
   ChunkKernel* kernel;
+  WideBlockKernel* wide;
   ChannelKernel* channels;
 };
 

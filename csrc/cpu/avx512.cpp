@@ -89,6 +89,11 @@ void chunk_avx512(const Layout& layout, int64_t begin, int64_t end, float factor
   read_chunk(layout, begin, end, factor, range, sums, counts);
 }
 
+int wide_avx512(const char* run, int64_t length, const Range<double>& range, Sums& sums,
+                int64_t* counts) {
+  return read_wide(run, length, range, sums, counts);
+}
+
 int channels_avx512(const ChannelRequest& request, int64_t begin, int count, ChannelSums* sums) {
   return read_channels(request, begin, count, sums);
 }

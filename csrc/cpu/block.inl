@@ -118,6 +118,20 @@ inline void count_codes(uint8_t* bytes, int length, int base, int top, int* coun
   counts[1] = higher;
 }
 
+// Adds the number of bytes with code c to hist[c], for c up to `top`, which takes those above too.
+inline void count_bin_codes(uint8_t* bytes, int length, int top, int64_t* hist, Lookahead& ahead) {
+  // Each round's end codes take all beyond them, so rounds overlap by two.
+  for (int base = 0;; base += kCodes - 2) {
+    const int highest = std::min(top - base, kCodes - 1);
+    const bool is_last = base + highest == top;
+    int room[8 + kCodes + 8];
+    int* const codes = room + 8;
+    count_codes(bytes, length, base, highest, codes, ahead);
+    for (int code = base > 0; code < highest + is_last; ++code) hist[base + code] += codes[code];
+    if (is_last) return;
+  }
+}
+
 inline int exponent_of(float x) { return read_as<uint32_t>(&x) >> 23 & 0xff; }
 
 inline float float_before(float x) {
@@ -175,7 +189,7 @@ struct Binner {
     }
   }
 
-  // For a block that spans more bins than there are codes. NaNs land in `last_bin`.
+  // For a block that spans too many bins for codes. NaNs land in `last_bin`.
   void count_singly(Block block, int last_bin, int64_t* hist) const {
     const Ints last = Ints{} + last_bin;
     for (int i = 0; i < block.length; i += kLanes) {
@@ -266,7 +280,7 @@ class BlockKernel {
       hist[last] += block.length - lower;
       return;
     }
-    if (last - first >= kCodes) return binner_.count_singly(block, last, hist);
+    if (last - first >= kMostBinCodes) return binner_.count_singly(block, last, hist);
     if (!binner_.multiplies) {
       binner_.write_codes<false, true>(block, first, codes_);
     } else if (outside || nans) {
@@ -274,10 +288,7 @@ class BlockKernel {
     } else {
       binner_.write_codes<true, false>(block, first, codes_);
     }
-    int room[8 + kCodes + 8];
-    int* const codes = room + 8;
-    count_codes(codes_, block.length, 0, last - first, codes, ahead);
-    for (int bin = first; bin <= last; ++bin) hist[bin] += codes[bin - first];
+    count_bin_codes(codes_, block.length, last - first, hist + first, ahead);
   }
 
   void add_sums(Block block, const Scan& found, int top_exponent, int nans) {

@@ -1,6 +1,7 @@
 // Feeds a chunk to the block kernel: in place where it is dense float32, else through staging.
 
 #include "block.inl"
+#include "wide.inl"
 
 template <Dtype kDtype>
 inline Floats read_vector(const char* source) {

@@ -19,6 +19,14 @@ class BasicLookahead {
         left_(layout.dims == 1 ? INT64_MAX : row_ - index % layout.sizes[0] * layout.strides[0]),
         gap_(layout.dims == 1 ? 0 : layout.strides[1] - row_) {}
 
+  // For dense values of `size` bytes each.
+  BasicLookahead(const char* next, int size)
+      : next_(reinterpret_cast<uintptr_t>(next)),
+        pace_(kVectorBytes * size / 4),
+        row_(0),
+        left_(INT64_MAX),
+        gap_(0) {}
+
   // Asks for the values of kVectors vectors of floats.
   template <int kVectors>
   LAYERSCOPE_SHARED void fetch() {

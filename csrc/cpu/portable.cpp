@@ -93,6 +93,11 @@ void chunk_portable(const Layout& layout, int64_t begin, int64_t end, float fact
   read_chunk(layout, begin, end, factor, range, sums, counts);
 }
 
+int wide_portable(const char* run, int64_t length, const Range<double>& range, Sums& sums,
+                  int64_t* counts) {
+  return read_wide(run, length, range, sums, counts);
+}
+
 int channels_portable(const ChannelRequest& request, int64_t begin, int count, ChannelSums* sums) {
   return read_channels(request, begin, count, sums);
 }

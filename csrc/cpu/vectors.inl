@@ -20,6 +20,9 @@ constexpr int kBlock = 64 * kStep;
 // Bins and exponents are counted as byte codes below this.
 constexpr int kCodes = 64;
 
+// Counting codes costs more with each one. Past so many bins in a block, increments are cheaper.
+constexpr int kMostBinCodes = kVectorBytes == 64 ? 256 : kVectorBytes == 32 ? 160 : kCodes;
+
 template <class Vector>
 inline Vector load(const void* source) {
   Vector vector;

@@ -18,7 +18,7 @@ from tqdm import tqdm
 import layerscope
 
 from .data.history import MODES, History
-from .data.sites import KINDS
+from .data.sites import KINDS, checked_kinds
 from .files import local_path
 from .notices import first_line
 
@@ -105,7 +105,16 @@ def _add_bench_arguments(bench: argparse.ArgumentParser) -> None:
     )
     bench.add_argument("--device", help="for the built-in workloads; by default a GPU, if any")
     bench.add_argument("--modules", action="append", help="a name or glob; by default all leaves")
-    bench.add_argument("--every", type=int, default=1, metavar="N", help="record one step in N")
+    bench.add_argument(
+        "--kinds", type=_kinds, default=("activation", "gradient"), help="separated by commas"
+    )
+    bench.add_argument("--every", type=_every, default=1, metavar="N", help=_EVERY)
+    bench.add_argument(
+        "--resolution",
+        type=float,
+        metavar="SHARE",
+        help="measure until the added time is known to this, such as 0.0025, within --seconds",
+    )
     bench.add_argument("--channels", action="store_true", help="also with channels=True")
     bench.add_argument("--compiled", action="store_true", help="also under torch.compile")
     bench.add_argument("--peers", action="store_true", help="also plain torch and other tools")
@@ -114,6 +123,24 @@ def _add_bench_arguments(bench: argparse.ArgumentParser) -> None:
 
 
 _FORMATS = ("csv", "jsonl", "parquet", "tensorboard", "wandb")
+_EVERY = "record one step in N; or auto; or intervals by glob, such as 'blocks.?=1,*=16'"
+
+
+def _kinds(text: str) -> tuple[str, ...]:
+    try:
+        return checked_kinds(text.replace(",", " ").split())
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _every(text: str) -> int | str | dict[str, int]:
+    try:
+        if "=" in text:
+            pairs = (item.rpartition("=") for item in text.split(","))
+            return {glob.strip(): int(interval) for glob, _, interval in pairs}
+        return text if text == "auto" else int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected to {_EVERY}; got {text!r}") from None
 
 
 def _path(text: str) -> Path:

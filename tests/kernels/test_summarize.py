@@ -268,3 +268,17 @@ def test_no_temporary_of_the_tensors_size(kernel):
         dispatch.use_cpu_kernel(before)
     largest = max(event.self_cpu_memory_usage for event in profile.events())
     assert 0 < largest <= (8 << 20 if kernel == "torch" else 4096)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_blocks_that_span_any_number_of_bins(backend, dtype):
+    for span in (1, 2, 62, 63, 64, 65, 125, 126, 127, 159, 160, 161, 255, 256, 257):
+        x = (torch.rand(5000, dtype=dtype) * span + 3).to(backend)
+        assert_summarizes(layerscope.summarize(x, 300, (0, 300)), [x], note=str(span))
+
+
+def test_float64_blocks_of_very_different_sizes(backend):
+    normal = torch.randn(4096, dtype=torch.float64)
+    for scales in ([0, 1e-300], [1e-300, 0], [1, 1e200], [1e-25, 1e-35, 1e-40], [torch.nan, 1]):
+        x = torch.cat([normal * scale for scale in scales]).to(backend)
+        assert_summarizes(layerscope.summarize(x), [x], note=str(scales))

@@ -51,12 +51,10 @@ def test_values_are_right_and_training_is_undisturbed(load, names):
         watched = run(model)
     assert all(torch.equal(a, b) for a, b in zip(bare, watched, strict=True))
     history = monitor.history()
-    if names:
-        # The loss is made from the logits inside the model, so they have a gradient that a clone
-        # outside it does not get. Likewise ResNet's features, which are pooled inside.
-        inner = set(history) - set(seen)
-        assert all(kind == "gradient" for _, kind in inner)
-        assert ("['logits']", "gradient") in inner
-        seen |= dict.fromkeys(inner)
+    # The loss is made from the logits inside the model, so where they are a view they have a
+    # gradient that a clone outside it does not get.
+    inner = set(history) - set(seen)
+    assert inner <= {("['logits']", "gradient")}
+    seen |= dict.fromkeys(inner)
     assert len(seen) > (5 if names else 100)
     assert_matches(history, seen)

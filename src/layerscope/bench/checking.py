@@ -44,7 +44,7 @@ class Reference:
         kinds = {site.kind for site in found}
         if missing := [s for s in self._stds if s.kind in kinds and s not in found]:
             return f"no: lacks the {missing[0].kind} of {shown(missing[0].name)}"
-        if not (self._repeats and self._stds):
+        if not self._repeats or found.keys().isdisjoint(self._stds):
             return "sites only"
         if wrong := self._differing(found):
             return f"no: differs in the {wrong[0].kind} of {shown(wrong[0].name)}"

@@ -40,7 +40,9 @@ def run(options: argparse.Namespace) -> None:
 
     here = machine(device)
     kernel = here["gpu"] or f"{here['processor']}, {here['cpu']} on {here['cpu_threads']} threads"
-    print(f"{kernel}; torch {here['torch']}; medians, with quartiles")
+    print(
+        f"{kernel}; torch {here['torch']}; medians, with quartiles unless a column says otherwise"
+    )
     found = []
     for name in names:
         with _progress_bar(name) as progress:
@@ -57,9 +59,8 @@ def _measure(
     if name == "kernel":
         return kernel_cost(device, seconds=options.seconds, progress=progress)
     model, step = WORKLOADS[name](str(device)) if name in WORKLOADS else _own_workload(name)
-    flags = {
-        key: getattr(options, key) for key in ("every", "channels", "compiled", "peers", "seconds")
-    }
+    keys = "kinds", "every", "channels", "compiled", "peers", "seconds", "resolution"
+    flags = {key: getattr(options, key) for key in keys}
     return step_cost(model, step, options.modules, title=name, progress=progress, **flags)
 
 

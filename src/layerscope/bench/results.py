@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ..data.sites import shown
 from ..kernels.info import info
 from ..tables import Rows, html_table, text_table
 from .timing import Figure
@@ -27,6 +28,8 @@ class Results:
     rows: list[dict[str, Any]]
     machine: dict[str, Any]
     _columns: Mapping[str, tuple[str, str]]  # by key, a heading and a format
+    dearest: list[tuple[str, str, float]] = dataclasses.field(default_factory=list)
+    """The name and kind of the sites that read the most values, each with its share of them all."""
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data, for JSON."""
@@ -39,10 +42,14 @@ class Results:
             "title": self.title,
             "machine": self.machine,
             "rows": rows,
+            "dearest": [{"name": n, "kind": k, "share": share} for n, k, share in self.dearest],
         }
 
     def __repr__(self) -> str:
-        return f"{self.title}\n{text_table(*self._table())}"
+        text = f"{self.title}\n{text_table(*self._table())}"
+        sites = [(shown(name), kind, f"{share:.1%}") for name, kind, share in self.dearest]
+        headings = "dearest sites", "kind", "share of the values read"
+        return f"{text}\n\n{text_table(headings, sites)}" if sites else text
 
     def _repr_html_(self) -> str:
         return html_table(*self._table())

@@ -17,10 +17,11 @@ Progress = Callable[[float], object]
 """Is told the share of the work that is done."""
 
 _LEAST_ROUNDS = 5
+_LEAST_TO_RESOLVE = 40  # rounds; fewer may agree by chance
 
 
 class Figure(NamedTuple):
-    """A median, with the quartiles around it."""
+    """A median with its quartiles, or a mean with its confidence interval."""
 
     median: float
     low: float
@@ -84,6 +85,45 @@ class Race:
     def seconds(self, name: str) -> Array:
         """For one call, round by round: divide two of these to compare within each round."""
         return np.array(self._samples[name])
+
+    def added(self, name: str, to: str, cycle: int = 1) -> Figure:
+        """The share of time that `name` adds on average, with a 95% confidence interval.
+
+        Its cost may repeat every `cycle` rounds, so each place in the cycle has a mean of its own.
+        Those leave out a fifth at either end, which is where other programs' bursts fall.
+        """
+        logs = np.log(self.seconds(name) / self.seconds(to))
+        ordered = np.sort(logs[: len(logs) // cycle * cycle].reshape(-1, cycle), axis=0)
+        cut = len(ordered) // 5
+        kept = ordered[cut : len(ordered) - cut]
+        # Tukey and McLaughlin's standard error of a trimmed mean.
+        variances = np.clip(ordered, kept[0], kept[-1]).var(axis=0, ddof=1) * len(ordered)
+        ratios = np.exp(kept.mean(axis=0))
+        margin = 1.96 * float(np.sqrt((ratios**2 * variances).sum())) / len(kept) / cycle
+        mean = float(ratios.mean()) - 1
+        return Figure(mean, mean - margin, mean + margin)
+
+    def run_until(
+        self,
+        pairs: Mapping[str, str],
+        resolution: float,
+        cycle: int,
+        seconds: float,
+        progress: Progress = lambda done: None,
+    ) -> int:
+        """Until all that `added` says of these pairs is known to that, or the time is up."""
+        began, rounds, done = time.perf_counter(), 0, 0.0
+        while done < 1:
+            for _ in range(cycle):
+                self.round()
+            rounds += cycle
+            if rounds >= _LEAST_ROUNDS * cycle:
+                figures = [self.added(name, base, cycle) for name, base in pairs.items()]
+                widest = max((figure.high - figure.median for figure in figures), default=0)
+                known = min((resolution / max(widest, 1e-12)) ** 2, rounds / _LEAST_TO_RESOLVE)
+                done = max(known, (time.perf_counter() - began) / max(seconds, 1e-9))
+                progress(min(done, 1))
+        return rounds
 
     def ratio(self, name: str, to: str) -> Figure:
         return Figure.of(self.seconds(name) / self.seconds(to))

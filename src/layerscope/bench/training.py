@@ -6,14 +6,18 @@ import contextlib
 import functools
 import importlib.util
 import inspect
+import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from ..data.history import whole_number
+from ..data.sites import checked_kinds
+from ..hooks.intervals import Every
 from ..hooks.selection import Selector, select
 from ..notices import first_line
 from . import footprint, variants
@@ -21,7 +25,7 @@ from .checking import Reference, Weights
 from .models import Step, Workload
 from .peers import PEERS, Peer
 from .results import Results, machine
-from .timing import Figure, Job, Progress, Race, check_seconds, checked_device
+from .timing import Figure, Progress, Race, check_seconds, checked_device
 from .variants import Task, Variant
 
 _COLUMNS = {
@@ -35,6 +39,9 @@ _COLUMNS = {
 }
 _ALL = "moments, extremes, counts, two histograms"
 _BARE, _BARE_COMPILED = "unwatched", "compiled, unwatched"
+_CONTROL = "unwatched, again"
+_RESOLVED = {"added": ("added time (95% interval)", "{:+.2%}")}
+_DEAREST = 5
 
 
 def step_cost(
@@ -42,11 +49,13 @@ def step_cost(
     step: Step,
     modules: Selector = None,
     *,
-    every: int = 1,
+    kinds: Iterable[str] = ("activation", "gradient"),
+    every: Every = 1,
     channels: bool = False,
     compiled: bool = False,
     peers: bool = False,
     seconds: float = 10,
+    resolution: float | None = None,
     title: str = "training step",
     progress: Progress = lambda done: None,
 ) -> Results:
@@ -56,12 +65,16 @@ def step_cost(
     given. The weights are put back afterwards; an optimizer's state and a loader move on.
 
     Args:
-        modules, every: As for `watch`, and for every variant.
+        modules, kinds, every: As for `watch`. Other tools record activations and gradients, at
+            every step unless `every` is a number.
         channels: Adds a variant with `watch(channels=True)`.
         compiled: Adds the model under `torch.compile`, and clears the compiler's caches.
-        peers: Adds plain torch, and the other tools that are installed.
+        peers: Adds plain torch, the other tools that are installed, and `every="auto"`.
         seconds: How long to measure, after the warm-up. There are five rounds or more, each of
-            `every` steps for each variant.
+            a whole cycle of its schedule for each variant.
+        resolution: Such as 0.0025. Variants then take turns step by step, with a second unwatched
+            one as a control, until each 95% interval is that narrow on either side, or `seconds`
+            have passed.
 
     >>> results = step_cost(nn.Linear(4, 4), lambda m: m(torch.eye(4)).std().backward(), seconds=0)
     >>> [(row["variant"], row["right"]) for row in results.rows]
@@ -73,8 +86,15 @@ def step_cost(
     if any(map(nn.parameter.is_lazy, model.parameters())):
         raise ValueError("the model has lazy parameters; run it once before measuring")
     device = checked_device(next((p.device for p in model.parameters()), "cpu"))
-    task = Task(Workload(model, step), modules, whole_number("every", every))
-    entrants = _entrants(channels, compiled, peers)
+    if resolution is not None and not 0 < resolution < 1:
+        raise ValueError(
+            f"resolution must be a share of a step, such as 0.0025, got {resolution!r}"
+        )
+    is_plain = not isinstance(every, str | Mapping)
+    task = Task(Workload(model, step), modules, whole_number("every", every) if is_plain else 1)
+    entrants = _entrants({"kinds": checked_kinds(kinds), "every": every}, channels, compiled, peers)
+    if resolution:
+        entrants[_CONTROL] = Peer(variants.bare, "")
     if compiled or peers:
         torch.compiler.reset()  # or earlier models would count towards the limit on recompiles
 
@@ -86,22 +106,51 @@ def step_cost(
         )
         weights = Weights(model)
         stack.callback(weights.restore, gradients=True)
-        rows, jobs = _prepare(entrants, task, Reference(task, weights), device, stack)
-        # Beside slow peers there are few rounds, so the quick variants take several steps in each.
-        race = Race(jobs, device, warm_up=1, least_seconds=max(seconds / 120 * peers, 0.002))
-        rounds = race.run_for(seconds, progress)
+        rows, ready = _prepare(entrants, task, Reference(task, weights), device, stack)
+        bases = {name: _BARE_COMPILED if name.startswith("compiled") else _BARE for name in ready}
+        pairs = {name: base for name, base in bases.items() if name != base}
+        if resolution:
+            cycle, steps = math.lcm(*(one.cycle for one in ready.values())), dict.fromkeys(ready, 1)
+            race = Race({name: one.step for name, one in ready.items()}, device, 1, 0)
+            rounds = race.run_until(pairs, resolution, cycle, seconds, progress)
+        else:
+            steps = {name: one.cycle for name, one in ready.items()}
+            jobs = {name: functools.partial(_whole_cycle, one) for name, one in ready.items()}
+            # Beside slow peers there are few rounds, so quick variants take several steps in each.
+            race = Race(jobs, device, warm_up=1, least_seconds=max(seconds / 120 * peers, 0.002))
+            rounds = race.run_for(seconds, progress)
+        dearest = _dearest(ready["layerscope"])
 
-    for name in jobs:
-        base = _BARE_COMPILED if name.startswith("compiled") else _BARE
-        time = Figure.of(race.seconds(name) / every)
-        added = None if name == base else Figure.of(race.seconds(name) / race.seconds(base) - 1)
+    for name in ready:
+        seconds_each = race.seconds(name) / steps[name]
+        time, added = Figure.of(seconds_each), None
+        if name in pairs and resolution:
+            added = race.added(name, pairs[name], cycle)
+        elif name in pairs:
+            added = Figure.of(seconds_each / race.seconds(pairs[name]) * steps[pairs[name]] - 1)
         rows[name] |= {
             "rounds": rounds,
             "seconds": time,
             "milliseconds": 1e3 * time.median,
             "added": added,
         }
-    return Results(title, list(rows.values()), machine(device), _COLUMNS)
+    columns = _COLUMNS | _RESOLVED if resolution else _COLUMNS
+    return Results(title, list(rows.values()), machine(device), columns, dearest)
+
+
+def _dearest(variant: Variant) -> list[tuple[str, str, float]]:
+    """The kernel's time goes by the values that it reads."""
+    assert variant.history is not None
+    history = variant.history()
+    whole_cycles = history.select(
+        steps=(0, max(history.last_steps[-1] // variant.cycle, 1) * variant.cycle)
+    )
+    counts = whole_cycles.table.total().count
+    order = np.argsort(-counts, kind="stable")[:_DEAREST]
+    return [
+        (whole_cycles.sites[i].name, whole_cycles.sites[i].kind, float(counts[i] / counts.sum()))
+        for i in order
+    ]
 
 
 def _check_step(step: Callable[..., object]) -> None:
@@ -111,14 +160,18 @@ def _check_step(step: Callable[..., object]) -> None:
         raise TypeError("step must be a function of one argument: the model to train") from None
 
 
-def _entrants(channels: bool, compiled: bool, peers: bool) -> dict[str, Peer]:
+def _entrants(
+    given: dict[str, Any], channels: bool, compiled: bool, peers: bool
+) -> dict[str, Peer]:
     def ours(records: str, **options: Any) -> Peer:
-        return Peer(functools.partial(variants.watched, **options), records)
+        return Peer(functools.partial(variants.watched, **given | options), records)
 
     found = {_BARE: Peer(variants.bare, ""), "layerscope": ours(_ALL)}
     if channels:
         found["layerscope, channels"] = ours(f"{_ALL}, channels", channels=True)
     if peers:
+        if given["every"] != "auto":
+            found["layerscope, auto"] = ours(f"most sites at every 16th step: {_ALL}", every="auto")
         found["layerscope, activations"] = ours(f"activations only: {_ALL}", kinds=["activation"])
         found |= PEERS
     if compiled:
@@ -133,10 +186,10 @@ def _prepare(
     reference: Reference,
     device: torch.device,
     stack: contextlib.ExitStack,
-) -> tuple[dict[str, dict[str, Any]], dict[str, Job]]:
-    """Builds, checks and warms up each variant. A job is one recorded step and those it skips."""
+) -> tuple[dict[str, dict[str, Any]], dict[str, Variant]]:
+    """Builds, checks and warms up each variant."""
     rows: dict[str, dict[str, Any]] = {}
-    jobs: dict[str, Job] = {}
+    ready: dict[str, Variant] = {}
     for name, (make, records, package) in entrants.items():
         row = rows.setdefault(name, {"variant": name, "records": records, "right": None})
         if importlib.util.find_spec(package) is None:
@@ -146,20 +199,21 @@ def _prepare(
             variant = make(task)
             stack.callback(variant.close)
             row["right"] = reference.verdict(variant) if records else None
-            job = functools.partial(_repeat, variant, task.every)
+            variant.cycle = max(variant.cycle, task.every if not variant.history else 1)
+            job = functools.partial(_whole_cycle, variant)
             job()
-            row["syncs"] = footprint.syncs(job, device) / task.every
+            row["syncs"] = footprint.syncs(job, device) / variant.cycle
             row["peak_mib"] = (footprint.peak_bytes(job, device) + variant.held_bytes()) / 2**20
-            jobs[name] = job
+            ready[name] = variant
         except Exception as error:
             if name not in PEERS:
                 raise
             row["records"] = f"failed: {first_line(error)}"
         if name == "layerscope" and row["right"] == "no: recorded nothing":
             raise ValueError("the step ran no watched module; it must call the model it is given")
-    return rows, jobs
+    return rows, ready
 
 
-def _repeat(variant: Variant, steps: int) -> None:
-    for _ in range(steps):
+def _whole_cycle(variant: Variant) -> None:
+    for _ in range(variant.cycle):
         variant.step()

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..data.sites import Site
+from ..data.history import History
+from ..data.sites import PARAMETER_KINDS, Site
+from ..hooks.intervals import Every
 from ..hooks.selection import Selector, named_modules, select
-from ..recording.monitor import device_bytes
+from ..recording.monitor import cycle, device_bytes
 from ..recording.watch import watch
 from .models import Workload
 from .timing import Job
@@ -38,6 +41,9 @@ class Variant:
     held_bytes: Callable[[], int] = int
     """Buffers that it keeps on the device from step to step."""
     close: Callable[[], object] = int
+    cycle: int = 1
+    """After how many steps its schedule repeats."""
+    history: Callable[[], History] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +53,7 @@ class Task:
     workload: Workload
     modules: Selector = None
     every: int = 1
+    """For the tools that take only a number."""
 
     def twin(self) -> tuple[nn.Module, dict[str, nn.Module]]:
         """With its chosen layers, by name."""
@@ -66,19 +73,36 @@ def bare(task: Task, compiled: bool = False) -> Variant:
     return Variant(functools.partial(task.workload.step, _runner(model, compiled)))
 
 
-def watched(task: Task, compiled: bool = False, **options: Any) -> Variant:
+def watched(
+    task: Task, compiled: bool = False, every: Every | None = None, **options: Any
+) -> Variant:
     model, layers = task.twin()
-    monitor = watch(model, lambda name, _: name in layers, every=task.every, **options)
+    if isinstance(every, Mapping):  # a module among the keys is the original's
+        copies = dict(zip(task.workload.model.modules(), model.modules(), strict=True))
+        every = {copies.get(key, key): interval for key, interval in every.items()}
+    chosen = None if task.modules is None else list(layers.values())
+    monitor = watch(model, chosen, every=every or task.every, **options)
     runner = _runner(model, compiled)
+    # All variants step one optimizer, so this monitor must sit out the others' turns.
+    follows_optimizer = not set(options.get("kinds", ())).isdisjoint(PARAMETER_KINDS)
+    resting = contextlib.ExitStack()
 
     def step() -> None:
+        resting.close()
         task.workload.step(runner)
         monitor.step()
+        if follows_optimizer:
+            resting.enter_context(monitor.paused())
+
+    if follows_optimizer:
+        resting.enter_context(monitor.paused())
 
     def stds() -> Stds:
         return {Site(*site): float(summary.std[0]) for site, summary in monitor.history().items()}
 
-    return Variant(step, stds, lambda: device_bytes(monitor), monitor.close)
+    return Variant(
+        step, stds, lambda: device_bytes(monitor), monitor.close, cycle(monitor), monitor.history
+    )
 
 
 def hooked(task: Task, read: Callable[[Site, int, Tensor], object]) -> Job:

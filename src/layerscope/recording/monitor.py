@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import threading
 import types
 import weakref
@@ -188,6 +189,11 @@ def advance(monitor: Monitor, step: int) -> None:
     """Ends the open step if it is before `step`, for a trainer that keeps the count."""
     if step > monitor._schedule.step:
         monitor._end_step(step)
+
+
+def cycle(monitor: Monitor) -> int:
+    """After how many steps its schedule repeats."""
+    return math.lcm(*monitor._schedule.gates)
 
 
 def device_bytes(monitor: Monitor) -> int:

@@ -1,0 +1,113 @@
+// Summarizes a block of dense float64 values, with the same byte codes as block.inl.
+
+using Longs = int64_t __attribute__((vector_size(kVectorBytes)));
+using HalfInts = int32_t __attribute__((vector_size(kVectorBytes / 2)));
+
+constexpr int kWideLanes = kLanes / 2;
+constexpr int kWideBlock = kBlock / 2;  // as many bytes as a block of float32
+
+class WideKernel {
+ public:
+  WideKernel(const char* values, int length, const Range<double>& range, int64_t* counts)
+      : values_(values), length_(length), range_(range), counts_(counts) {}
+
+  // Returns false, having added nothing, unless all values are finite and their squares safe.
+  bool add_to(Sums& sums, Lookahead ahead) {
+    const double shift = read_as<double>(values_);
+    Doubles low = at(0), high = low, s1[2] = {}, s2[2] = {};
+    Longs zeros = {};
+    for (int i = 0; i < length_; i += kLanes) {
+      ahead.fetch<1>();
+      LAYERSCOPE_UNROLL
+      for (int j = 0; j < 2; ++j) {
+        const Doubles x = at(i + j * kWideLanes), d = x - shift;
+        low = Least{}(x, low);
+        high = Greatest{}(x, high);
+        s1[j] += d;
+        s2[j] += d * d;
+        zeros -= x == 0;
+      }
+      // The upper word of each value, in any order.
+      const Words upper = Words(at(i)) >> 32 | (Words(at(i + kWideLanes)) & 0xffffffff00000000);
+      store(numbers_ + i, Ints(upper) >> 20 & 0x7ff);
+    }
+    const double min = fold<double, Least>(low), max = fold<double, Greatest>(high);
+    const double largest = std::max(-min, max), squares = fold<double, Plus>(s2[0] + s2[1]);
+    if (std::isnan(squares) || largest > 0x1p100 || (largest < 0x1p-100 && largest != 0)) {
+      return false;
+    }
+    count_magnitudes(largest, fold<int64_t, Plus>(zeros), ahead);
+    count_bins(min, max, ahead);
+    Sums own = Sums::empty(largest == 0);  // zeros must not settle the scale for tiny values
+    own.add_run(length_, shift, fold<double, Plus>(s1[0] + s1[1]), squares);
+    own.widen(min, max);
+    sums.merge(own);
+    return true;
+  }
+
+ private:
+  Doubles at(int index) const { return load<Doubles>(values_ + 8 * index); }
+
+  // Makes byte codes of the numbers less `base`, and returns the least that is not 0.
+  int write_codes(int base) {
+    Bytes least = splat_byte(255);
+    for (int i = 0; i < length_; i += kStep) {
+      Ints numbers[4];
+      LAYERSCOPE_UNROLL
+      for (int j = 0; j < 4; ++j) numbers[j] = load<Ints>(numbers_ + i + j * kLanes);
+      const Bytes codes = pack_codes(numbers, base);
+      store(codes_ + i, codes);
+      least = lesser(least, codes - 1);
+    }
+    return least_byte(least) + 1;
+  }
+
+  void count_magnitudes(double largest, int64_t zeros, Lookahead& ahead) {
+    const int top = magnitude_slot(largest);
+    const int base = std::max(std::min(write_codes(1023 + kLowestMagnitude), top) - 1, 0);
+    int room[8 + kCodes + 8];
+    int* const codes = room + 8;
+    count_codes(codes_, length_, base, top - base, codes, ahead);
+    counts_[kZeros] += zeros;
+    counts_[kMagnitudes] += codes[0] - zeros;
+    for (int code = 1; code <= top - base; ++code) counts_[kMagnitudes + base + code] += codes[code];
+  }
+
+  void count_bins(double min, double max, Lookahead& ahead) {
+    const Range<double> range = range_;
+    const int first = range.bin(min), last = range.bin(max);
+    const Doubles least = Doubles{} + first, most = Doubles{} + last;
+    Longs below = {}, above = {};
+    for (int i = 0; i < length_; i += kWideLanes) {
+      const Doubles x = at(i), position = (x - range.lo) * static_cast<double>(range.bins) / range.width;
+      const Doubles clamped = Least{}(Greatest{}(position, least), most);
+      store(numbers_ + i, __builtin_convertvector(clamped, HalfInts));
+      below -= x < range.lo;
+      above -= x > range.hi;
+    }
+    counts_[kBelow] += fold<int64_t, Plus>(below);
+    counts_[kAbove] += fold<int64_t, Plus>(above);
+    int64_t* const hist = counts_ + kHist;
+    if (last - first < kMostBinCodes) {
+      write_codes(first);
+      count_bin_codes(codes_, length_, last - first, hist + first, ahead);
+    } else {
+      for (int i = 0; i < length_; ++i) ++hist[numbers_[i]];
+    }
+  }
+
+  alignas(64) int32_t numbers_[kWideBlock];
+  alignas(64) uint8_t codes_[kWideBlock];
+  const char* const values_;
+  const int length_;
+  const Range<double> range_;
+  int64_t* const counts_;
+};
+
+inline int read_wide(const char* run, int64_t length, const Range<double>& range, Sums& sums,
+                     int64_t* counts) {
+  const int taken = static_cast<int>(std::min<int64_t>(length / kStep * kStep, kWideBlock));
+  if (taken == 0) return 0;
+  const Lookahead ahead(run + 8 * taken, 8);
+  return WideKernel(run, taken, range, counts).add_to(sums, ahead) ? taken : 0;
+}
