@@ -17,10 +17,10 @@ from tests.native.emulated_gpu import CPU, emulated_gpu
 
 
 @pytest.mark.parametrize(
-    ("kernel", "what", "target"),
-    [("flat_bfloat16", "dense", 18), ("rows_bfloat16", "in padded rows", None)],
+    ("kernel", "what"),
+    [("flat_bfloat16", "dense"), ("rows_bfloat16", "in padded rows")],
 )
-def test_the_inner_loop(benchmark, report, tmp_path, kernel, what, target):
+def test_the_inner_loop(benchmark, report, tmp_path, kernel, what):
     cubin = tmp_path / "kernel.cubin"
     cubin.write_bytes(benchmark.pedantic(compiler.compile_kernel, [kernel, "sm_90"]))
     loop = sass.inner_loop(cubin, atomics=32)
