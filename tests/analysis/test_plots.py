@@ -108,3 +108,16 @@ def test_marks_for_nan_stay_in_view_after_the_lines_end():
     history = history_of([{"a": torch.randn(9) * (torch.nan if s > 4 else 1)} for s in range(30)])
     for axes in layerscope.plot_stats(history).axes:
         assert axes.get_xlim()[1] > 29
+
+
+def test_a_schedule_leaves_no_holes_in_lines_or_maps():
+    model = nn.Sequential(nn.Identity(), nn.Identity())
+    with layerscope.watch(model, every={"1": 4}) as monitor:
+        for step in range(12):
+            model(torch.full((2,), step + 1.0))
+            monitor.step()
+    history = monitor.history()
+    rare = layerscope.plot_stats(history).axes[0].lines[1]
+    assert (list(rare.get_xdata()), list(rare.get_ydata())) == ([0, 4, 8], [1, 5, 9])
+    cells = layerscope.plot_overview(history).axes[0].collections[0].get_array()
+    assert cells[1].tolist() == [1] * 4 + [5] * 4 + [9] * 4

@@ -274,7 +274,9 @@ def test_no_temporary_of_the_tensors_size(kernel):
 def test_blocks_that_span_any_number_of_bins(backend, dtype):
     for span in (1, 2, 62, 63, 64, 65, 125, 126, 127, 159, 160, 161, 255, 256, 257):
         x = (torch.rand(5000, dtype=dtype) * span + 3).to(backend)
-        assert_summarizes(layerscope.summarize(x, 300, (0, 300)), [x], 300, (0, 300), note=str(span))
+        assert_summarizes(
+            layerscope.summarize(x, 300, (0, 300)), [x], 300, (0, 300), note=str(span)
+        )
 
 
 def test_float64_blocks_of_very_different_sizes(backend):

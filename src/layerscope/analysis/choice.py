@@ -6,7 +6,7 @@ import numpy as np
 
 from ..data.history import History
 from ..data.sites import suggestion
-from ..data.summary import Summary
+from ..data.summary import Array, Summary
 
 
 def require_history(history: History) -> None:
@@ -59,3 +59,20 @@ def needs_magnitudes(summary: Summary) -> bool:
     nonzero = total.magnitudes.sum()
     crowd = np.sort(total.hist)[-2:].sum() - total.zeros
     return bool(nonzero and (total.below + total.above > 0.8 * nonzero or crowd > 0.98 * nonzero))
+
+
+def usual_gaps(recorded: Array) -> Array:
+    """For each column, how many entries usually lie from one of its records to the next."""
+    gaps = np.ones(recorded.shape[1], np.intp)
+    for column in np.flatnonzero(~recorded.all(axis=0)):
+        if len(distances := np.diff(np.flatnonzero(recorded[:, column]))):
+            gaps[column] = np.median(distances)
+    return gaps
+
+
+def held(values: Array, recorded: Array) -> Array:
+    """Each value lasts until its site is due again, so that a schedule leaves no stripes."""
+    entries = np.arange(len(values))[:, None]
+    last = np.maximum.accumulate(np.where(recorded, entries, -len(values)))
+    filled = np.take_along_axis(values, np.maximum(last, 0), axis=0)
+    return np.where(entries - last < usual_gaps(recorded), filled, np.nan)

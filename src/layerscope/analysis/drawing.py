@@ -66,14 +66,20 @@ def layer_colours(count: int) -> Array:
     return np.array(mpl.colormaps["turbo"](np.linspace(0.03, 0.97, count)))
 
 
-def draw_lines(axes: Axes, steps: Array, values: Array) -> None:
-    """One line for each column of `values`. A point with no neighbour gets a marker."""
-    for column, colour in zip(values.T, layer_colours(values.shape[1]), strict=True):
+def draw_lines(axes: Axes, steps: Array, values: Array, recorded: Array | None = None) -> None:
+    """One line for each column of `values`, through the entries in which it `recorded`.
+
+    A point with no neighbour gets a marker.
+    """
+    colours = layer_colours(values.shape[1])
+    recorded = np.ones(values.shape, bool) if recorded is None else recorded
+    for whole, own, colour in zip(values.T, recorded.T, colours, strict=True):
+        column = whole[own]
         known = np.pad(np.isfinite(column), 1)
         alone = known[1:-1] & ~known[:-2] & ~known[2:]
         width = 1.4 if values.shape[1] <= _MAX_LEGEND else 0.7
         axes.plot(
-            steps, column, color=colour, linewidth=width, marker=".", markevery=alone.tolist()
+            steps[own], column, color=colour, linewidth=width, marker=".", markevery=alone.tolist()
         )
     axes.grid(alpha=0.25)
     step_axis(axes)

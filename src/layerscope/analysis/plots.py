@@ -13,7 +13,7 @@ from matplotlib.ticker import PercentFormatter
 from ..data.history import History, whole_number
 from ..data.summary import Array, share
 from . import drawing
-from .choice import at_most, choose, needs_magnitudes
+from .choice import at_most, choose, held, needs_magnitudes
 from .drawing import Size
 
 _SCALES = ("auto", "linear", "magnitude")
@@ -36,7 +36,7 @@ def plot_stats(
         (left, table.mean, "mean"),
         (right, table.std, "standard deviation"),
     ):
-        drawing.draw_lines(axes, chosen.steps, values)
+        drawing.draw_lines(axes, chosen.steps, values, table.count > 0)
         axes.set_ylabel(title)
         _mark_non_finite(axes, chosen, legend=axes is left)
     # Both scales keep zero in view: a layer that has died has a mean and a deviation of exactly 0.
@@ -87,10 +87,11 @@ def plot_hist(
         for which in set(logarithmic.values())
     }
     figure, panels = drawing.grid(len(sites), figsize)
-    x = drawing.step_edges(chosen)
     for axes, site in zip(panels, sites, strict=True):
         which = logarithmic[site]
-        mesh = drawing.draw_heat_map(axes, x, chosen[site], which, windows[which])
+        own = chosen.take(chosen[site].count > 0)
+        x = drawing.step_edges(own)
+        mesh = drawing.draw_heat_map(axes, x, own[site], which, windows[which])
         module_type = chosen.module_types.get(site.name)
         title = f"{site.name} ({module_type})" if module_type else site.name
         axes.set_title(drawing.label(title.strip()), fontsize=9)
@@ -110,7 +111,7 @@ def plot_dead(
     """
     chosen = choose(history, kind, name)
     figure, (axes,) = drawing.grid(1, figsize or (8.5, 4))
-    drawing.draw_lines(axes, chosen.steps, _statistic(chosen, "zeros"))
+    drawing.draw_lines(axes, chosen.steps, _statistic(chosen, "zeros"), chosen.table.count > 0)
     axes.set(ylabel="share of zeros", ylim=(-0.04, 1.04))  # 0 and 1 stay clear of the frame
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     _mark_non_finite(axes, chosen)  # which are not zeros, and would look like a recovery
@@ -136,7 +137,7 @@ def plot_overview(
     if statistic not in _STATISTICS:
         raise ValueError(f"statistic must be one of {', '.join(_STATISTICS)}, got {statistic!r}")
     chosen = at_most(choose(history, kind, name), 600)
-    values = _statistic(chosen, statistic)
+    values = held(_statistic(chosen, statistic), chosen.table.count > 0)
     height = min(2.2 + 0.16 * len(chosen), 11)
     figure, (axes,) = drawing.grid(1, figsize or (11, height))
     x, y = drawing.step_edges(chosen), np.arange(len(chosen) + 1) - 0.5

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import mmap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -222,9 +224,19 @@ def blank(shape: tuple[int, ...], bins: int, bins_range: tuple[float, float]) ->
     fields: dict[str, Array] = {name: np.zeros(shape) for name in MOMENTS}
     fields |= {name: np.zeros(shape, np.int64) for name in TALLIES}
     fields[FAULT_RANK] = np.zeros(shape, np.int32)
-    fields["magnitudes"] = np.zeros((*shape, MAGNITUDE_SLOTS), np.int64)
-    fields["hist"] = np.zeros((*shape, bins), np.int64)
+    fields["magnitudes"] = zeroed_counts((*shape, MAGNITUDE_SLOTS))
+    fields["hist"] = zeroed_counts((*shape, bins))
     return Summary(fields, bins_range)
+
+
+def zeroed_counts(shape: tuple[int, ...]) -> Array:
+    """A large array gets pages of its own. In the heap, the holes that freed ones leave would add
+    half as much again to a long run's memory.
+    """
+    size = 8 * math.prod(shape)
+    if size < 1 << 20:
+        return np.zeros(shape, np.int64)
+    return np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), np.int64).reshape(shape)
 
 
 def erase(summary: Summary, where: Array) -> None:
@@ -281,7 +293,7 @@ def merge_groups(summary: Summary, starts: Array) -> Summary:
     fields |= {name: np.add.reduceat(source[name], starts) for name in TALLIES}
     fields[FAULT_RANK] = np.maximum.reduceat(source[FAULT_RANK], starts)
     for name in HISTOGRAMS:  # reduceat is several times slower over such wide rows
-        fields[name] = np.empty((len(starts), *source[name].shape[1:]), np.int64)
+        fields[name] = zeroed_counts((len(starts), *source[name].shape[1:]))
         for index, group in enumerate(np.split(source[name], starts[1:])):
             np.add.reduce(group, out=fields[name][index])
     return Summary(fields, summary.bins_range)

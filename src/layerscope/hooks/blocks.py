@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from torch import nn
 
-from .selection import is_leaf
+from .selection import layers_of
 
 _NUMBERED = re.compile(r".*\d")
 _HOLDERS = nn.ModuleList, nn.ModuleDict
@@ -23,22 +23,27 @@ def repeated_blocks(modules: Mapping[str, nn.Module]) -> list[str]:
     """
     by_class: dict[object, list[str]] = defaultdict(list)
     for name, module in modules.items():
-        is_layer = is_leaf(module) or isinstance(module, _HOLDERS)
-        if _NUMBERED.fullmatch(name) and not is_layer and _has_weights(module):
+        is_layer = isinstance(module, _HOLDERS) or not any(map(_has_weights, layers_of(module)))
+        if _NUMBERED.fullmatch(name) and not is_layer:
             by_class[_class_of(module)].append(name)
     groups = [names for names in by_class.values() if len(names) > 1]
 
-    # A Sequential inside a block, such as a convolution with its norm, is no block of its own.
-    own_classes = [
-        n for names in groups for n in names if not isinstance(modules[n], nn.Sequential)
-    ]
-    hold_blocks = {ancestor for name in own_classes for ancestor in ancestors(name)}
+    # A convolution with its norm, or any Sequential, makes no stage of the block that holds it.
+    hold_blocks = {
+        ancestor
+        for names in groups
+        for name in names
+        if not isinstance(modules[name], nn.Sequential) and _matrices(modules[name]) > 1
+        for ancestor in ancestors(name)
+    }
     found: set[str] = set()
     for names in groups:
-        sizes = Counter(tuple(map(_shape, modules[name].parameters())) for name in names)
-        are_alike = max(sizes.values()) > len(names) / 2
-        is_list = type(modules[names[0]]) is nn.Sequential
-        found.update(n for n in names if n not in hold_blocks or (are_alike and not is_list))
+        siblings: dict[str, Counter[object]] = defaultdict(Counter)
+        for name in names:
+            siblings[name.rpartition(".")[0]][tuple(map(_shape, modules[name].parameters()))] += 1
+        alike = sum(most for sizes in siblings.values() if (most := max(sizes.values())) > 1)
+        are_blocks = alike > len(names) / 2 and type(modules[names[0]]) is not nn.Sequential
+        found.update(n for n in names if n not in hold_blocks or are_blocks)
     return [name for name in modules if name in found and found.isdisjoint(ancestors(name))]
 
 
@@ -86,3 +91,7 @@ def _has_weights(module: nn.Module) -> bool:
 
 def _shape(parameter: nn.Parameter) -> tuple[int, ...]:
     return () if nn.parameter.is_lazy(parameter) else tuple(parameter.shape)
+
+
+def _matrices(module: nn.Module) -> int:
+    return sum(len(_shape(parameter)) > 1 for parameter in module.parameters())

@@ -69,6 +69,7 @@ class ModelHooks:
         self._parameter_kinds = [kind for kind in kinds if kind in PARAMETER_KINDS]
         self._hooked: dict[str, tuple[nn.Module, list[int]]] = {}  # with the intervals
         self._enclosing: dict[str, nn.Module] = {}
+        self._has_followed = False  # in this step
         self._scripted: set[str] = set()
         self._parameter_tap: ParameterTap | None = None
         self._scan()
@@ -106,10 +107,11 @@ class ModelHooks:
             if is_repeat:
                 self._parameter_tap.undo_end_step()
             self._parameter_tap.end_step()
-        elif self._listener.any_gate.on:
+        elif self._listener.any_gate.on and not self._has_followed:
             self._follow()  # a compiled model, or one that is never called whole, has not done it
 
     def begin_step(self) -> None:
+        self._has_followed = False
         if self._passes:
             self._passes.forget()
         if self._parameter_tap:
@@ -117,6 +119,7 @@ class ModelHooks:
 
     def _before_pass(self, module: nn.Module, args: Any) -> None:
         if not is_compiling() and self._listener.any_gate.on:
+            self._has_followed = True
             self._follow()
 
     def _current_parameters(self) -> dict[str, Tensor]:

@@ -39,7 +39,7 @@ def named_modules(model: nn.Module) -> dict[str, nn.Module]:
         if id(module) not in seen:
             seen.add(id(module))
             found[name] = module
-            for key, child in _layers_of(module):
+            for key, child in _named_layers(module):
                 visit(f"{name}.{key}" if name else key, child)
 
     visit("", model)
@@ -47,10 +47,14 @@ def named_modules(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def is_leaf(module: nn.Module) -> bool:
-    return not _layers_of(module)
+    return not layers_of(module)
 
 
-def _layers_of(module: nn.Module) -> list[tuple[str, nn.Module]]:
+def layers_of(module: nn.Module) -> list[nn.Module]:
+    return [child for _, child in _named_layers(module)]
+
+
+def _named_layers(module: nn.Module) -> list[tuple[str, nn.Module]]:
     """The children, less those that compute a weight, as weight_norm's do."""
     hidden = "parametrizations" if parametrize.is_parametrized(module) else None
     return [(name, child) for name, child in module.named_children() if name != hidden]

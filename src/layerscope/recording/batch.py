@@ -11,10 +11,11 @@ from torch import Tensor
 
 from ..data.history import History
 from ..data.sites import Site
-from ..data.summary import Array, Summary, note_rank
+from ..data.summary import Array, Summary, note_rank, zeroed_counts
 from ..data.table import Table
 from ..hooks.listener import Source
 from ..kernels import rows
+from ..kernels.whole import Call
 
 # This is no real site. Its row holds a non-zero value in each step that a GradScaler skipped.
 SKIPPED = Site("", "skipped")
@@ -41,10 +42,12 @@ class Part(NamedTuple):
 class Batch:
     """The training appends to `steps`, and the pipeline's thread alone advances `filed`."""
 
-    def __init__(self, buffer: Tensor, labels: Sequence[RowLabel]) -> None:
+    def __init__(self, buffer: Tensor, labels: Sequence[RowLabel], moves: list[list[Call]]) -> None:
         self.buffer = buffer
         """Its axes are steps, rows and words."""
         self.labels = tuple(labels)
+        self.moves = moves
+        """For each step, what moves the live rows here. Made together, they cost far less."""
         self.steps: list[int] = []
         self.filed = 0
         """How many of the steps have reached the sinks."""
@@ -73,7 +76,9 @@ def parts_of(
     parts = []
     for (mode, _), columns in groups.items():
         entries = np.flatnonzero(filled[:, columns].any(axis=1))
-        table = read(words[entries[:, None], columns])
+        copy = zeroed_counts((len(entries), len(columns), words.shape[2]))
+        places = entries[:, None] * words.shape[1] + columns
+        table = read(np.take(words.reshape(-1, words.shape[2]), places, 0, copy, "clip"))
         own = {labels[column].source.site: labels[column] for column in columns}
         if (rank := labels[columns[-1]].rank) is not None:
             note_rank(table, rank)

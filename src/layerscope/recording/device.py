@@ -103,12 +103,7 @@ class Device:
         """The calls that move the live rows to the buffer. `needs_new_batch` must be false."""
         if self._batch is None:
             return []
-        calls: list[Call] = [(self._batch.steps.append, step)]
-        slot, start = self._batch.buffer[len(self._batch.steps)], 0
-        for page in self._rows.used():
-            if count := min(page.shape[0], slot.shape[0] - start):  # a thread may have added rows
-                calls += self.streams.moving(slot[start : start + count], page[:count])
-                start += count
+        calls = [(self._batch.steps.append, step), *self._batch.moves[len(self._batch.steps)]]
         return calls + self.totals.ending_step() if self.totals else calls
 
     def clearing(self) -> list[Call]:
@@ -131,7 +126,9 @@ class Device:
         buffer = self._spare_buffers.pop() if self._spare_buffers else None
         if buffer is None or buffer.shape != (steps, len(labels), words):
             buffer = self.streams.empty((steps, len(labels), words), torch.int64)
-        self._batch = Batch(buffer, labels)
+        pages = self._rows.used()
+        with unobserved():
+            self._batch = Batch(buffer, labels, [self._moving(slot, pages) for slot in buffer])
 
     def ship_ended_steps(self) -> Shipment[list[Part]] | None:
         """Those that have not been filed. A step that is shipped twice is still filed once."""
@@ -166,6 +163,15 @@ class Device:
             )
 
         return Shipment(copies, read)
+
+    def _moving(self, slot: Tensor, pages: list[Tensor]) -> list[Call]:
+        calls: list[Call] = []
+        start = 0
+        for page in pages:
+            if count := min(page.shape[0], slot.shape[0] - start):  # a thread may have added rows
+                calls += self.streams.moving(slot[start : start + count], page[:count])
+                start += count
+        return calls
 
     @contextlib.contextmanager
     def _growing(self) -> Iterator[None]:

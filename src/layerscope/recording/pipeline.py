@@ -24,7 +24,7 @@ from .sinks import Contents, Memory, Sink
 from .totals import TotalsByMode
 from .worker import Worker
 
-_MAX_BACKLOG = 3  # batches on the host that the thread has not filed yet
+_MAX_BACKLOG = 2  # batches on the host that the thread has not filed yet
 _LEAST_BACKLOG_BYTES = 32 << 20
 
 
@@ -67,7 +67,7 @@ class Pipeline:
                     shipment.awaited()
                 elif not shipment.has_arrived():
                     return
-            if self._worker.backlog > _MAX_BACKLOG:  # else the memory would have no bound
+            if self._worker.backlog >= _MAX_BACKLOG:  # else the memory would have no bound
                 self._worker.call(lambda: None)
             self._worker.submit(functools.partial(self._file, delivery))
             self._on_their_way.pop(delivery, None)
