@@ -32,8 +32,8 @@ def repeated_blocks(modules: Mapping[str, nn.Module]) -> list[str]:
     hold_blocks = {
         ancestor
         for names in groups
+        if not _are_plain_layers(names, modules)
         for name in names
-        if not isinstance(modules[name], nn.Sequential) and _matrices(modules[name]) > 1
         for ancestor in ancestors(name)
     }
     found: set[str] = set()
@@ -93,5 +93,8 @@ def _shape(parameter: nn.Parameter) -> tuple[int, ...]:
     return () if nn.parameter.is_lazy(parameter) else tuple(parameter.shape)
 
 
-def _matrices(module: nn.Module) -> int:
-    return sum(len(_shape(parameter)) > 1 for parameter in module.parameters())
+def _are_plain_layers(names: list[str], modules: Mapping[str, nn.Module]) -> bool:
+    first = modules[names[0]]
+    matrices = sum(len(_shape(parameter)) > 1 for parameter in first.parameters())
+    in_each_holder = set(Counter(name.rpartition(".")[0] for name in names).values())
+    return isinstance(first, nn.Sequential) or (matrices == 1 and len(in_each_holder) == 1)
