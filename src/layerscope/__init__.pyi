@@ -1,3 +1,4 @@
+from .analysis.comparison import compare as compare
 from .analysis.diagnosis.diagnose import diagnose as diagnose
 from .analysis.diagnosis.findings import Finding as Finding
 from .analysis.diagnosis.findings import Thresholds as Thresholds

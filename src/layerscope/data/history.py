@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from ..tables import Rows, html_table, text_table
 from .channels import Channels
+from .routing import parts_by_router
 from .sites import Names, Site, chosen_sites, shown, suggestion
+from .structure import UNKNOWN, Structure
 from .summary import COLUMNS, COUNTS, Array, Summary, blank, cells_of
 from .table import Table, as_slice
 
@@ -23,6 +26,17 @@ MODES = ("train", "eval")
 _PRINTED_SITES = 40
 
 Steps = range | slice | tuple[int | None, int | None] | None
+
+
+class Drift(NamedTuple):
+    """How a weight's statistics differ among ranks. Gaps are shares of its RMS."""
+
+    step: int
+    rank: int
+    first_gap: float
+    largest_gap: float
+    was_equal: bool
+    """Whether the ranks agreed at an earlier step."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -63,6 +77,13 @@ class History(Mapping[tuple[str, str], Summary]):
     """For a site that other ranks may hold a copy of, a number that all those ranks share."""
     last_eval_backward: int = -1
     """The last step of this run that had gradients in eval mode, or -1."""
+    scalar_sums: Mapping[str, Array] = dataclasses.field(default_factory=dict)
+    """For each scalar and entry, a sum and how many values it holds. `scalars` gives the means."""
+    structure: Structure = UNKNOWN
+    about: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """What the run was, as JSON values. The user's own are under "notes"."""
+    drift: Mapping[str, Drift] = dataclasses.field(default_factory=dict)
+    """Where ranks were merged, the weights that might be replicas and were not equal."""
 
     def __post_init__(self) -> None:
         check_mode(self.mode)
@@ -79,6 +100,38 @@ class History(Mapping[tuple[str, str], Summary]):
         """The watched sites that never fired."""
         return [site for site in self.watched if site not in self.columns]
 
+    @cached_property
+    def scalars(self) -> dict[str, Array]:
+        """The loss, learning rates and others, beside `steps`. They are NaN where absent."""
+        with np.errstate(invalid="ignore"):
+            return {name: sums[:, 0] / sums[:, 1] for name, sums in self._all_sums.items()}
+
+    @cached_property
+    def tokens_per_expert(self) -> dict[str, Array]:
+        """For each router, an array of entries by experts. It needs the kind `routing`."""
+        found = {}
+        for router, parts in parts_by_router(self.sites).items():
+            experts = max(part.stop for part in parts.values())
+            found[router] = tokens = np.zeros((len(self.steps), experts), np.int64)
+            for site, part in parts.items():
+                tokens[:, part.start : part.stop] += self[site].magnitudes[:, : len(part)]
+        return found
+
+    @cached_property
+    def _all_sums(self) -> Mapping[str, Array]:
+        """The gradient's norm is worked out this late, since ranks may each hold a part of it."""
+        is_part = np.array([site.kind == "weight_gradient" for site in self], bool)
+        if "grad_norm" in self.scalar_sums or not is_part.any():
+            return self.scalar_sums
+        parts = self.take(sites=is_part)
+        table, known = parts.table, self.structure.parameters
+        count = table.count
+        sizes = [math.prod(known[name].shape) if name in known else np.inf for name, _ in parts]
+        sizes = np.where((self.steps < self.last_steps)[:, None], np.minimum(count, sizes), count)
+        norms = np.where(table.infs, np.inf, np.where(count, table.rms, 0) * np.sqrt(sizes))
+        norm = np.where(table.nans.any(axis=1), np.nan, np.hypot.reduce(norms, axis=1))
+        return {**self.scalar_sums, "grad_norm": np.c_[norm, count.any(axis=1)]}
+
     def select(self, name: Names = "*", kind: Names | None = None, steps: Steps = None) -> History:
         """A part of this history, by names or globs, by kinds, and by a range of steps.
 
@@ -87,7 +140,8 @@ class History(Mapping[tuple[str, str], Summary]):
         [Site(name='1', kind='gradient'), Site(name='0', kind='gradient')]
         """
         wanted = set(chosen_sites((*self.sites, *self.silent), name, kind))
-        part = self.take(in_steps(self.steps, steps), np.array([s in wanted for s in self], bool))
+        whole = dataclasses.replace(self, scalar_sums=self._all_sums)
+        part = whole.take(in_steps(self.steps, steps), np.array([s in wanted for s in self], bool))
         channels = {site: totals for site, totals in self.channels.items() if site in wanted}
         has_eval_backward = in_steps(np.array([self.last_eval_backward]), steps)[0]
         return dataclasses.replace(
@@ -114,7 +168,8 @@ class History(Mapping[tuple[str, str], Summary]):
         >>> getfixture("history").coarsen(4).steps
         array([0, 4])
         """
-        return self.regrouped(*entries([self], whole_number("window", window)))
+        whole = dataclasses.replace(self, scalar_sums=self._all_sums)
+        return whole.regrouped(*entries([self], whole_number("window", window)))
 
     def regrouped(self, steps: Array, last_steps: Array) -> History:
         """With wider entries, each of which covers some of these. Those that cover none go."""
@@ -122,8 +177,11 @@ class History(Mapping[tuple[str, str], Summary]):
             return self
         places = np.searchsorted(steps, self.steps, "right") - 1
         rows, starts, groups = np.unique(places, return_index=True, return_inverse=True)
+        with np.errstate(invalid="ignore", over="ignore"):
+            sums = {name: np.add.reduceat(one, starts) for name, one in self.scalar_sums.items()}
         return dataclasses.replace(
             self,
+            scalar_sums=sums,
             table=self.table.regrouped(groups, len(rows)),
             steps=steps[rows],
             last_steps=last_steps[rows],
@@ -142,7 +200,8 @@ class History(Mapping[tuple[str, str], Summary]):
         return Mapping.__eq__(self, other)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # Version 0.1.0 had private names.
+        # Version 0.1.0 had private names, and fewer fields.
+        vars(self).update(scalar_sums={}, about={}, drift={})
         vars(self).update({name.lstrip("_"): value for name, value in state.items()})
         self.__post_init__()
 
@@ -194,7 +253,7 @@ class History(Mapping[tuple[str, str], Summary]):
 
     @cached_property
     def nbytes(self) -> int:
-        return self.table.nbytes
+        return self.table.nbytes + sum(sums.nbytes for sums in self.scalar_sums.values())
 
     def take(self, entries: Array | None = None, sites: Array | None = None) -> History:
         """By masks. It shares this history's memory where the choice is consecutive."""
@@ -208,12 +267,14 @@ class History(Mapping[tuple[str, str], Summary]):
             steps=self.steps[some],
             last_steps=self.last_steps[some],
             skipped=self.skipped[some],
+            scalar_sums={name: sums[some] for name, sums in self.scalar_sums.items()},
         )
 
     def pruned(self) -> History:
         """Without the steps and sites that hold nothing."""
         filled: Any = self.table.count > 0
-        return self.take(filled.any(axis=1), filled.any(axis=0))
+        rows = [filled.any(axis=1), *(sums[:, 1] > 0 for sums in self.scalar_sums.values())]
+        return self.take(np.any(rows, axis=0), filled.any(axis=0))
 
     def long_columns(self) -> dict[str, Array]:
         """Site by site, since a site's rows resemble each other and so compress well."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from .history import History, entries
 from .sites import execution_order
+from .structure import joined
 from .summary import Array, require_same_edges
 from .table import outline_for
 
@@ -29,7 +30,9 @@ def merge(parts: Sequence[History], window: int = 1, cuts: Sequence[int] = ()) -
 def room_for(parts: Sequence[History], window: int = 1, cuts: Sequence[int] = ()) -> History:
     """An empty history that `absorb` can add each of `parts` to. They may be outlines."""
     planned = merged_outline(parts, window, cuts)
-    return dataclasses.replace(planned, table=planned.table.filled_in())
+    names = dict.fromkeys(name for part in parts for name in part.scalar_sums)
+    sums = {name: np.zeros((len(planned.steps), 2)) for name in names}
+    return dataclasses.replace(planned, table=planned.table.filled_in(), scalar_sums=sums)
 
 
 def merged_outline(parts: Sequence[History], window: int = 1, cuts: Sequence[int] = ()) -> History:
@@ -56,6 +59,8 @@ def merged_outline(parts: Sequence[History], window: int = 1, cuts: Sequence[int
         {name: kind for part in parts for name, kind in part.module_types.items()},
         replica_groups={s: group for part in parts for s, group in part.replica_groups.items()},
         last_eval_backward=max(part.last_eval_backward for part in parts),
+        structure=joined(part.structure for part in parts),
+        about=next((part.about for part in reversed(parts) if part.about), {}),
     )
 
 
@@ -67,5 +72,8 @@ def absorb(target: History, part: History) -> None:
     part = part.regrouped(target.steps, target.last_steps)
     rows = np.searchsorted(target.steps, part.steps)
     target.skipped[rows] |= part.skipped
+    with np.errstate(invalid="ignore", over="ignore"):
+        for name in part.scalar_sums.keys() & target.scalar_sums.keys():
+            target.scalar_sums[name][rows] += part.scalar_sums[name]
     columns = np.array([target.columns[site] for site in part.sites], np.intp)
     target.table.add(rows, columns, part.table)

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from .drift import DriftFinder
 from .history import History, entries
 from .merging import absorb, merge, room_for
 from .sites import Site
@@ -32,10 +33,12 @@ class RankMerger:
         self._seen: dict[int, set[int]] = defaultdict(set)  # fingerprints, by an entry's step
         self._salts: dict[tuple[Site, int], int] = {}
         self._windows: dict[int, list[History]] = defaultdict(list)
+        self._drift = DriftFinder()
 
-    def add_rank(self, history: History) -> None:
+    def add_rank(self, history: History, rank: int) -> None:
         """All of one rank. Its replicas may be erased in place."""
         history = history.regrouped(self._steps, self._last_steps)
+        self._drift.add(history, rank)
         self._erase_replicas(history)
         absorb(self._merged, history)
 
@@ -46,17 +49,19 @@ class RankMerger:
         if part.replica_groups and is_window.any():  # the rank's other files may add to these
             self._windows[rank].append(merge([part.take(is_window)]))
             part = part.take(~is_window)
-        self.add_rank(part)
+        self.add_rank(part, rank)
 
     def forget_before(self, step: int) -> None:
         """Frees memory, once no file that is still to come has an earlier step."""
         for old in [old for old in self._seen if old < step]:
             del self._seen[old]
+        self._drift.forget_before(step)
 
     def result(self) -> History:
         while self._windows:
-            self.add_rank(merge(self._windows.popitem()[1]))
-        return dataclasses.replace(self._merged, replica_groups={})
+            rank, parts = self._windows.popitem()
+            self.add_rank(merge(parts), rank)
+        return dataclasses.replace(self._merged, replica_groups={}, drift=self._drift.result())
 
     def _erase_replicas(self, part: History) -> None:
         groups = part.replica_groups

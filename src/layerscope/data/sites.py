@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 FORWARD_KINDS = ("input", "activation")
 MODULE_KINDS = (*FORWARD_KINDS, "gradient")
-PARAMETER_KINDS = ("weight_gradient", "update", "weight")
-KINDS = MODULE_KINDS + PARAMETER_KINDS
+INNER_KINDS = ("attention", "routing")
+PARAMETER_KINDS = ("weight_gradient", "update", "weight", "optimizer_state", "buffer")
+KINDS = MODULE_KINDS + PARAMETER_KINDS + INNER_KINDS
 
 FROZEN = "frozen Parameter"  # its entry among a history's module types
 
@@ -27,6 +28,11 @@ class Site(NamedTuple):
 def shown(name: str) -> str:
     """A name for people: the root module's own is empty."""
     return name or "(model)"
+
+
+def without_path(name: str) -> str:
+    """The module or parameter of a site such as `rnn[1][0]` or `head.weight[exp_avg]`."""
+    return name.partition("[")[0]
 
 
 def matching(names: Collection[str], pattern: str) -> list[str]:
@@ -67,7 +73,7 @@ def suggestion(wanted: str, names: Iterable[str]) -> str:
 
 
 def execution_order(orders: Iterable[Sequence[Site]]) -> list[Site]:
-    """One order for the sites of several steps or ranks: forward, backward, then parameters.
+    """One order for the sites of several steps or ranks: forward, backward, then the rest.
 
     Where two orders share no site the earlier is taken to be nearer the input, as the stages of a
     pipeline are: its activations come first and its gradients last.
@@ -78,13 +84,13 @@ def execution_order(orders: Iterable[Sequence[Site]]) -> list[Site]:
         parts = ([site for site in order[::direction] if site.kind in kinds] for order in distinct)
         return _interleave(parts)[::direction]
 
-    parameters = [site for kind in PARAMETER_KINDS for site in phase([kind])]
+    others = [site for kind in PARAMETER_KINDS + INNER_KINDS for site in phase([kind])]
     forward, backward = phase(FORWARD_KINDS), phase(["gradient"], -1)
     # Hooks on one tensor fire in the order they were added, which is the wrong one for gradients.
     depth = {site.name: index for index, site in enumerate(forward) if site.kind == "activation"}
     if all(site.name in depth for site in backward):
         backward.sort(key=lambda site: -depth[site.name])
-    return forward + backward + parameters
+    return forward + backward + others
 
 
 def _interleave(orders: Iterable[list[Site]]) -> list[Site]:

@@ -12,25 +12,39 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.optim import Optimizer
 
-from ..data.sites import FROZEN, MODULE_KINDS, PARAMETER_KINDS, Site, shown
-from ..kernels.torch_private import never_a_compiled_frame, own_children, own_parameters
+from ..data.sites import FROZEN, INNER_KINDS, MODULE_KINDS, PARAMETER_KINDS, Site, shown
+from ..kernels.torch_private import (
+    never_a_compiled_frame,
+    own_buffers,
+    own_children,
+    own_parameters,
+)
 from ..notices import first_line, notify
-from . import compiled
+from . import attention, compiled, routing
 from .attaching import add_hook
+from .inside import InnerTap, innermost
 from .intervals import Every, checked_intervals
 from .listener import Listener
+from .optimizers import Optimizers
 from .parameters import ParameterTap
 from .passes import GradPasses
 from .selection import (
     Choice,
     Selector,
+    is_default,
     is_leaf,
     named_modules,
     named_parameters,
     parameter_holders,
     unwrapped,
 )
+from .survey import Describe, Survey
 from .taps import InputTap, OutputTap, Surroundings
+
+_INNER = {
+    "attention": (attention.candidates, attention.AttentionTap),
+    "routing": (routing.candidates, routing.RoutingTap),
+}
 
 
 class Watched(NamedTuple):
@@ -58,7 +72,7 @@ class ModelHooks:
         only_with_grad: bool,
     ) -> None:
         modules = named_modules(model)
-        self._choice = Choice(modules, selector)
+        self._choice = Choice(modules, is_default if selector is None else selector)
         self.intervals = checked_intervals(every, modules)
         self.model = unwrapped(model)
         self._passes = GradPasses(self.model) if only_with_grad else None
@@ -67,15 +81,22 @@ class ModelHooks:
         self._is_default_choice = selector is None
         self._module_kinds = [kind for kind in kinds if kind in MODULE_KINDS]
         self._parameter_kinds = [kind for kind in kinds if kind in PARAMETER_KINDS]
+        self._inner_kinds = [kind for kind in kinds if kind in INNER_KINDS]
+        self._inner_hooked: dict[Site, nn.Module] = {}
+        self._optimizers = Optimizers()
         self._hooked: dict[str, tuple[nn.Module, list[int]]] = {}  # with the intervals
         self._enclosing: dict[str, nn.Module] = {}
         self._has_followed = False  # in this step
         self._scripted: set[str] = set()
         self._parameter_tap: ParameterTap | None = None
         self._scan()
-        if not self.watched.sites and not self._module_kinds:
+        if not (self.watched.sites or self._module_kinds or self._parameters):
+            if self._inner_kinds:
+                lacking = "module that attends or routes; name it in modules"
+            else:
+                lacking = "buffers" if kinds == ("buffer",) else "parameters"
             raise ValueError(
-                f"the chosen modules have no parameters, so {', '.join(kinds)} has no site"
+                f"{', '.join(kinds)} has no site, since the chosen modules have no {lacking}"
             )
 
     def attach(
@@ -84,24 +105,36 @@ class ModelHooks:
         optimizers: Sequence[Optimizer],
         has_scaler: bool,
         on_change: Callable[[Watched, Mapping[str, nn.Module]], None],
+        describe: Describe,
     ) -> None:
         """`on_change` gets what is watched and all modules, now and after each change."""
         self._listener, self._on_change = listener, on_change
-        self.surroundings = Surroundings(listener, self.model, self._passes)
+        self._survey = Survey(self.model, self._optimizers, describe)
+        self.surroundings = Surroundings(listener, self.model, self._passes, self._survey.flow)
         compiled.prepare()
         self._hook_modules()
         if self._module_kinds and not isinstance(self.model, torch.jit.ScriptModule):
             self.handles["model"] = add_hook(self.model, self._before_pass, before=True)
+        if optimizers or self._parameter_kinds:
+            self._keep("rates", self._optimizers.attach(optimizers))
         if self._parameter_kinds:
             self._parameter_tap = ParameterTap(
-                listener, self.model, self._parameter_kinds, self._current_parameters, has_scaler
+                listener,
+                self.model,
+                self._parameter_kinds,
+                self._current_parameters,
+                self._current_buffers,
+                has_scaler,
             )
-            self.handles.update(enumerate(self._parameter_tap.attach(optimizers)))
+            self._keep("parameters", self._parameter_tap.attach(optimizers))
+
+    def describe(self) -> None:
+        self._survey.describe()
 
     def watches(self, site: Site) -> bool:
         return site.name in self._chosen and site.kind in self._module_kinds
 
-    def end_step(self, is_repeat: bool) -> None:
+    def end_step(self, step: int, is_repeat: bool) -> dict[str, float | Tensor]:
         """Hands over what is recorded once in a step. A repeat replaces an interrupted attempt."""
         if self._parameter_tap:
             if is_repeat:
@@ -109,9 +142,12 @@ class ModelHooks:
             self._parameter_tap.end_step()
         elif self._listener.any_gate.on and not self._has_followed:
             self._follow()  # a compiled model, or one that is never called whole, has not done it
+        self._survey.end_step(step)
+        return self._optimizers.rates()
 
     def begin_step(self) -> None:
         self._has_followed = False
+        self._optimizers.begin_step()
         if self._passes:
             self._passes.forget()
         if self._parameter_tap:
@@ -121,6 +157,18 @@ class ModelHooks:
         if not is_compiling() and self._listener.any_gate.on:
             self._has_followed = True
             self._follow()
+            self._survey.before_pass()
+
+    def _current_buffers(self) -> dict[str, Tensor]:
+        """A module may replace its buffers at each step, so they are looked up anew."""
+        return {
+            f"{prefix}.{key}".lstrip("."): buffer
+            for prefix, buffers in self._buffers.items()
+            for key, buffer in buffers.items()
+            if buffer is not None
+            and buffer.is_floating_point()
+            and not nn.parameter.is_lazy(buffer)
+        }
 
     def _current_parameters(self) -> dict[str, Tensor]:
         self._follow(parameters_too=True)
@@ -159,11 +207,37 @@ class ModelHooks:
         self._chosen = self._without_scripted(chosen) if self._module_kinds else {}
 
         sites = [Site(name, kind) for name in self._chosen for kind in self._module_kinds]
-        sites += [Site(name, kind) for name in self._parameters for kind in self._parameter_kinds]
-        types = {name: type(module).__name__ for name, module in chosen.items()}
+        kinds = [k for k in self._parameter_kinds if k not in ("optimizer_state", "buffer")]
+        sites += [Site(name, kind) for name in self._parameters for kind in kinds]
+        sites += [*self._scan_buffers(chosen), *self._scan_inner(chosen)]
+        typed = [*chosen, *(site.name for site in self._inner)]
+        types = {name: type(self._modules[name]).__name__ for name in typed}
         for name, parameter in self._parameters.items():
             types[name] = "Parameter" if parameter.requires_grad else FROZEN
         self.watched = Watched(tuple(sites), types)
+
+    def _scan_buffers(self, chosen: Mapping[str, nn.Module]) -> list[Site]:
+        self._buffers: dict[str, Mapping[str, Tensor | None]] = {}
+        if "buffer" in self._parameter_kinds:
+            roots = [self.model] if self._is_default_choice else chosen.values()
+            within = {id(module) for root in roots for module in root.modules()}
+            self._buffers = {n: own_buffers(m) for n, m in self._modules.items() if id(m) in within}
+        return [Site(name, "buffer") for name in self._current_buffers()]
+
+    def _scan_inner(self, chosen: Mapping[str, nn.Module]) -> list[Site]:
+        eager = {
+            n: m for n, m in self._modules.items() if not isinstance(m, torch.jit.ScriptModule)
+        }
+        within = None if self._is_default_choice else chosen
+        # A choice that serves other kinds too does not say that its modules attend or route.
+        is_meant = len(self._inner_kinds) == 1 and not self._module_kinds + self._parameter_kinds
+        self._inner = {
+            Site(name, kind): eager[name]
+            for kind in self._inner_kinds
+            for name in innermost(_INNER[kind][0](eager), within)
+            or [name for name in within or () if is_meant and name in eager]
+        }
+        return list(self._inner)
 
     def _without_scripted(self, chosen: dict[str, nn.Module]) -> dict[str, nn.Module]:
         scripted = [name for name, m in chosen.items() if isinstance(m, torch.jit.ScriptModule)]
@@ -181,8 +255,11 @@ class ModelHooks:
             if name not in self._hooked:
                 self._unhook(name)  # an interrupt may have left one of its two hooks
                 self._hook(name, module)
+        self._hook_inner()
         if self._passes:
             self._hook_passes(self._passes)
+        self._optimizers.model_parameters = set(map(id, self.model.parameters()))
+        self._survey.learn(self._modules)
         for site in self.watched.sites:
             self._listener.gate(site)
         self._on_change(self.watched, self._modules)
@@ -196,6 +273,20 @@ class ModelHooks:
             after = OutputTap(self.surroundings, name, self._module_kinds)
             self.handles[name, "output"] = add_hook(module, after, with_kwargs=True)
         self._hooked[name] = module, self._intervals_of(name)
+
+    def _hook_inner(self) -> None:
+        for site, module in list(self._inner_hooked.items()):
+            if self._inner.get(site) is not module:
+                self._remove(*((site, number) for number in range(3)))
+                del self._inner_hooked[site]
+        for site, module in self._inner.items():
+            if site not in self._inner_hooked:
+                tap: InnerTap = _INNER[site.kind][1](self.surroundings, site.name)
+                self._keep(site, tap.attach(module))
+                self._inner_hooked[site] = module
+
+    def _keep(self, owner: object, handles: Sequence[Any]) -> None:
+        self.handles.update({(owner, number): handle for number, handle in enumerate(handles)})
 
     def _intervals_of(self, name: str) -> list[int]:
         return [self.intervals.of(Site(name, kind)) for kind in self._module_kinds]

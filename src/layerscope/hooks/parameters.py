@@ -1,4 +1,4 @@
-"""Hands over weights, their gradients and their updates, around the optimizer's step."""
+"""Hands over weights, buffers, gradients, updates and state, around the optimizer's step."""
 
 from __future__ import annotations
 
@@ -9,10 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
 from torch.utils.hooks import RemovableHandle
 
 from ..data.sites import Site
@@ -24,6 +20,7 @@ from ..kernels.torch_private import (
 )
 from ..notices import first_line, notify
 from .listener import Gate, HasMode, Listener, Receiver, Source, mode_name
+from .optimizers import on_steps
 
 _FLAT_SHARDS = {
     "FSDP1": "FSDP1's shards do not say which parts of a parameter they hold. When ranks merge, "
@@ -43,10 +40,11 @@ class ParameterTap:
         model: HasMode,
         kinds: Collection[str],
         find_parameters: Callable[[], dict[str, Tensor]],
+        find_buffers: Callable[[], dict[str, Tensor]],
         has_scaler: bool,
     ) -> None:
         self._listener, self._model, self._kinds = listener, model, kinds
-        self._find_parameters = find_parameters
+        self._find_parameters, self._find_buffers = find_parameters, find_buffers
         self._has_optimizer = has_scaler
         self._receivers: dict[tuple[str, str, str], Receiver] = {}
         self._gates: dict[str, Gate] = {}
@@ -58,16 +56,7 @@ class ParameterTap:
         """Without optimizers, any that steps these parameters is followed."""
         self._has_optimizer |= bool(optimizers)
         before, after = _weakly(self._before_optimizer), _weakly(self._after_optimizer)
-        if not optimizers:
-            return [
-                register_optimizer_step_pre_hook(before),
-                register_optimizer_step_post_hook(after),
-            ]
-        return [
-            handle
-            for o in optimizers
-            for handle in (o.register_step_pre_hook(before), o.register_step_post_hook(after))
-        ]
+        return on_steps(optimizers, before, before=True) + on_steps(optimizers, after, before=False)
 
     def begin_step(self) -> None:
         self._names: dict[int, str] | None = None  # by id; found once, however many optimizers
@@ -91,11 +80,15 @@ class ParameterTap:
                 self._receiver(name, "weight_gradient").record(parameter.grad)
             if "weight" in self._kinds:
                 self._receiver(name, "weight").record(parameter)
+        for name, buffer in self._find_buffers().items():
+            if self._gate(name).on:
+                self._receiver(name, "buffer").record(buffer)
 
     def undo_end_step(self) -> None:
         """After an interrupt, so that `end_step` can run again and count nothing twice."""
         for (_, kind, _), receiver in list(self._receivers.items()):
-            if kind == "weight" or (kind == "weight_gradient" and not self._has_optimizer):
+            is_gradient = kind == "weight_gradient" and not self._has_optimizer
+            if is_gradient or kind in ("weight", "buffer"):
                 receiver.forget_open_step()
 
     def _before_optimizer(
@@ -129,6 +122,8 @@ class ParameterTap:
         if self._depth != optimizer_steps_running() + 1:
             return
         self._depth = 0
+        if "optimizer_state" in self._kinds:
+            self._take_state(optimizer)
         while self._copies:
             name = next(iter(self._copies))
             parameter, before = self._copies.pop(name)
@@ -139,6 +134,12 @@ class ParameterTap:
                 self._listener.skip(Site(name, "update"), first_line(error))
             else:
                 self._receiver(name, "update").record(update)
+
+    def _take_state(self, optimizer: Optimizer) -> None:
+        for name, parameter in self._stepped_by(optimizer).items():
+            for key, value in optimizer.state.get(parameter, {}).items():
+                if key != "step" and isinstance(value, Tensor) and value.is_floating_point():
+                    self._receiver(name, "optimizer_state", f"[{key}]").record(value)
 
     def _stepped_by(self, optimizer: Optimizer) -> dict[str, Tensor]:
         if self._names is None:
@@ -172,10 +173,10 @@ class ParameterTap:
                 else:
                     receiver.record_scaled(parameter.grad, loss_scale)
 
-    def _receiver(self, name: str, kind: str) -> Receiver:
-        key = name, kind, self._mode or mode_name(self._model.training)
+    def _receiver(self, name: str, kind: str, path: str = "") -> Receiver:
+        key = name + path, kind, self._mode or mode_name(self._model.training)
         if key not in self._receivers:
-            source = Source(Site(name, kind), key[2], self._gate(name).interval)
+            source = Source(Site(name + path, kind), key[2], self._gate(name).interval)
             self._receivers[key] = self._listener.receiver(source)
         return self._receivers[key]
 
@@ -188,7 +189,7 @@ class ParameterTap:
     def _is_wanted(self) -> bool:
         """A step in which no parameter is due costs nothing for each of them."""
         if not self._distinct_gates:
-            for name in self._find_parameters():
+            for name in self._find_parameters() | self._find_buffers():
                 self._gate(name)
         return any(gate.wanted() for gate in self._distinct_gates)
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from ..data.sites import matching, suggestion
-from ..kernels.torch_private import WRAPPER_ATTRIBUTES, own_parameters
+from ..kernels.torch_private import FLAT_PARAMETER, WRAPPER_ATTRIBUTES, own_parameters
 
 _One: TypeAlias = str | type | nn.Module | Callable[[str, nn.Module], bool]
 Selector: TypeAlias = _One | Iterable[_One] | None
@@ -48,6 +48,14 @@ def named_modules(model: nn.Module) -> dict[str, nn.Module]:
 
 def is_leaf(module: nn.Module) -> bool:
     return not layers_of(module)
+
+
+def is_default(name: str, module: nn.Module) -> bool:
+    """Leaves, and modules such as MultiheadAttention that compute with parameters of their own."""
+    if isinstance(module, nn.ModuleList | nn.ModuleDict) or is_leaf(module):
+        return is_leaf(module)
+    own = own_parameters(module).items()
+    return any(parameter is not None and key != FLAT_PARAMETER for key, parameter in own)
 
 
 def layers_of(module: nn.Module) -> list[nn.Module]:

@@ -49,6 +49,22 @@ def own_part(x: Any) -> torch.Tensor | None:
     return None if is_copy else local_shard(x)
 
 
+def local_replica(x: Any) -> tuple[torch.Tensor, int] | None:
+    """If `x` is a DTensor with replicas: this rank's part, and the lowest rank that has the same."""
+    if not is_dtensor(x) or not any(p.is_replicate() for p in x.placements):
+        return None
+    coordinate = x.device_mesh.get_coordinate()
+    if coordinate is None or any(p.is_partial() for p in x.placements):
+        return None
+    at = (0 if p.is_replicate() else c for p, c in zip(x.placements, coordinate, strict=True))
+    return local_shard(x), _rank_at(x.device_mesh, tuple(at))
+
+
+@functools.cache
+def _rank_at(mesh: Any, coordinate: tuple[int, ...]) -> int:
+    return int(mesh.mesh[coordinate])
+
+
 class Peers:
     """The ranks that work on the same batch as this one, under tensor parallelism.
 

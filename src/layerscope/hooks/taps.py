@@ -6,6 +6,7 @@ time, but in the reentrant mode only this run gets gradients.
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import weakref
 from collections.abc import Callable, Collection
@@ -28,6 +29,7 @@ from ..kernels.torch_private import (
 from ..notices import first_line
 from . import compiled
 from .containers import floating_tensors_in
+from .flow import Flow
 from .gradients import hand_gradient_to, on_gradient_in_any_shape
 from .listener import Gate, HasMode, Listener, Receiver, Source, Switch, mode_name
 from .passes import GradPasses, in_traced_pause, traced_pass_has_gradients
@@ -39,15 +41,16 @@ class Surroundings(NamedTuple):
     listener: Listener
     model: HasMode
     passes: GradPasses | None = None
+    flow: Flow | None = None
 
 
-class _Tap:
+class Tap:
     """Names the tensors that pass one place, and finds their receivers."""
 
     def __init__(
         self, around: Surroundings, name: str, gate: Gate, in_graphs: Switch | None
     ) -> None:
-        self._listener, self._model, self._passes = around
+        self._listener, self._model, self._passes, self._flow = around
         self._pauses = around.listener.pauses
         self._name, self.gate, self._in_graphs = name, gate, in_graphs
         self._names: dict[str, str] = {}
@@ -132,7 +135,7 @@ class _Tap:
         return path
 
 
-class NamedTap(_Tap):
+class NamedTap(Tap):
     """For `monitor.record`, where the path is the whole name."""
 
     def __init__(self, around: Surroundings) -> None:
@@ -154,7 +157,7 @@ class NamedTap(_Tap):
         return path
 
 
-class InputTap(_Tap):
+class InputTap(Tap):
     """Runs before the module, which may change its input in place."""
 
     def __init__(self, around: Surroundings, name: str, forward: Callable[..., Any]) -> None:
@@ -180,7 +183,7 @@ class InputTap(_Tap):
         return path
 
 
-class OutputTap(_Tap):
+class OutputTap(Tap):
     def __init__(self, around: Surroundings, name: str, kinds: Collection[str]) -> None:
         gate = around.listener.gate(Site(name, "activation"))
         super().__init__(around, name, gate, gate.in_graphs)
@@ -199,7 +202,10 @@ class OutputTap(_Tap):
             return
         if type(output) is Tensor and output.is_floating_point():  # the usual case
             return self._observe("", output, args, kwargs)
-        for path, x in floating_tensors_in(output):
+        tensors = floating_tensors_in(output)
+        if not tensors and self._flow:
+            self._flow.without_tensors.add(self._name)
+        for path, x in tensors:
             self._observe(path, x, args if x is output else (args, output), kwargs)
 
     def _observe(
@@ -212,8 +218,11 @@ class OutputTap(_Tap):
                 return
         elif (self._passes or self._is_staged) and self._is_left_out(not torch.is_grad_enabled()):
             return
-        elif values:
-            values.record(x)
+        else:
+            if values:
+                values.record(x)
+            if self._flow and self._flow.is_learning:
+                self._learn(self._flow, path, x, others, kwargs)
         if gradient:
             try:
                 if self._is_staged or self.gate.is_paused:
@@ -222,6 +231,10 @@ class OutputTap(_Tap):
                     hand_gradient_to(gradient, x, others, kwargs)
             except Exception as error:
                 self._listener.skip(Site(self._site_name(path), "gradient"), first_line(error))
+
+    def _learn(self, flow: Flow, path: str, x: Tensor, others: Any, kwargs: Any) -> None:
+        with contextlib.suppress(RuntimeError):  # for an odd tensor, the order of execution serves
+            flow.note(self._site_name(path), x, (others[0] if path else others, kwargs))
 
     def _careful(self, receiver: Receiver) -> Callable[[Tensor | None], None]:
         """Zero-bubble schedules run a layer's backward twice: for its inputs, then for its weights.

@@ -16,7 +16,7 @@ from ..data.sites import shown, suggestion
 from ..files import local_path
 from ..notices import first_line, report_damage, warn
 from . import call_files
-from .differences import Difference, first_difference
+from .differences import Difference, ErrorTable, first_difference
 from .listening import state_preserved
 from .values import mapped
 
@@ -91,21 +91,7 @@ class Capture(Mapping[str, list[Call]]):
 
         `rename` maps names here to names there. Modules that only one side has are passed over.
         """
-        if not isinstance(other, Capture):
-            raise TypeError(f"expected a Capture, such as load_capture() gives, got {other!r:.60}")
-        for pair in (rename or {}).items():
-            for name, side, calls in zip(pair, ("this", "the other"), (self, other), strict=True):
-                if name not in calls:
-                    raise ValueError(
-                        f"rename maps this capture's names to the other's, but {side} one has no "
-                        f"{name!r}; {suggestion(name, calls)}"
-                    )
-        partner = {name: (rename or {}).get(name, name) for name in self}
-        common = [call for call in self._order.values() if partner[call.name] in other]
-        if not common:
-            raise ValueError(
-                "the two captures have no module in common; map the names with rename="
-            )
+        partner, common = self._paired_with(other, rename)
         compared = False
         checks = [(call, field) for call in common for field in ("args", "kwargs", "output")]
         for call, field in checks + [(call, "grad_output") for call in reversed(common)]:
@@ -127,6 +113,48 @@ class Capture(Mapping[str, list[Call]]):
         if not compared:
             raise ValueError("nothing to compare: one capture has only inputs, the other outputs")
         return None
+
+    def errors(
+        self, other: Capture, *, rename: Mapping[str, str] | None = None
+    ) -> list[Difference]:
+        """The relative error of each call's output, and then of its gradient, in execution order.
+
+        Rounding grows slowly down this table, and a fault is a leap, so no tolerance is needed.
+        """
+        partner, common = self._paired_with(other, rename)
+        table = ErrorTable()
+        for field, calls in (("output", common), ("grad_output", common[::-1])):
+            for call in calls:
+                twin = other._order.get((partner[call.name], call.index))
+                if twin and field in call._fields and field in twin._fields:
+                    place, values = (
+                        (call.name, call.index, field),
+                        (call._get(field), twin._get(field)),
+                    )
+                    table.append(
+                        first_difference(*place, *values, 0, 0) or Difference(*place, "equal", 0, 0)
+                    )
+        return table
+
+    def _paired_with(
+        self, other: Capture, rename: Mapping[str, str] | None
+    ) -> tuple[dict[str, str], list[Call]]:
+        if not isinstance(other, Capture):
+            raise TypeError(f"expected a Capture, such as load_capture() gives, got {other!r:.60}")
+        for pair in (rename or {}).items():
+            for name, side, calls in zip(pair, ("this", "the other"), (self, other), strict=True):
+                if name not in calls:
+                    raise ValueError(
+                        f"rename maps this capture's names to the other's, but {side} one has no "
+                        f"{name!r}; {suggestion(name, calls)}"
+                    )
+        partner = {name: (rename or {}).get(name, name) for name in self}
+        common = [call for call in self._order.values() if partner[call.name] in other]
+        if not common:
+            raise ValueError(
+                "the two captures have no module in common; map the names with rename="
+            )
+        return partner, common
 
     def __getitem__(self, name: str) -> list[Call]:
         if name not in self._calls:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from ..data.sites import shown
 from ..hooks.containers import children_of
+from ..tables import Rows, html_table, text_table
 from .values import Placeholder
 
 
@@ -68,3 +70,22 @@ def _between_tensors(a: Tensor, b: Tensor, rtol: float, atol: float) -> tuple[An
     largest, relative = gaps.max().item(), (gaps.norm() / a[a.isfinite()].norm()).item()
     detail = f"{int(apart.sum()):,} of {a.numel():,} values, by up to {largest:.3g}"
     return f"{detail} (relative error {relative:.3g})", largest, relative
+
+
+class ErrorTable(list[Difference]):
+    """Each call's relative error. It prints as a table."""
+
+    def __repr__(self) -> str:
+        return text_table(*self._cells())
+
+    def _repr_html_(self) -> str:
+        return html_table(*self._cells())
+
+    def _cells(self) -> tuple[Sequence[str], Rows]:
+        rows = [
+            (shown(d.name), str(d.call), d.where, f"{d.relative:.2g}", f"{d.max_abs:.2g}")
+            if not math.isnan(d.max_abs)
+            else (shown(d.name), str(d.call), d.where, d.detail, "")
+            for d in self
+        ]
+        return ("module", "call", "in", "relative error", "largest error"), rows

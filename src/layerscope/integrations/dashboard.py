@@ -54,4 +54,8 @@ def entries(history: History, histograms: bool) -> Iterator[Entry]:
             for name, histogram in both.items():
                 if histograms and histogram.counts.any():
                     entry.histograms[f"{tags[column]}/{name}"] = histogram
+        for name, values in history.scalars.items():
+            if np.isfinite(values[row]):
+                value = np.clip(values[row], -_LARGEST, _LARGEST)
+                entry.scalars[tag_of(Site(name, "scalars"), history.mode)] = float(value)
         yield entry

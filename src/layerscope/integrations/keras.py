@@ -29,6 +29,7 @@ from ..hooks.shards import Peers
 from ..hooks.taps import OutputTap, Surroundings
 from ..inspection.calls import Capture
 from ..inspection.capturing import Keeper
+from ..recording import about
 from ..recording import watch as torch_side
 from ..recording.monitor import Monitor
 
@@ -55,6 +56,7 @@ def watch(model: keras.Layer, layers: Any = None, **options: Any) -> Monitor:
     added = intervals.learn(named, chosen, may_add=layers is None)
     hooks = _LayerHooks(model, {n: one for n, one in named.items() if n in chosen or n in added})
     recording = torch_side.new_recording(hooks.watched, intervals, Peers(None), None, settings)
+    recording.describe(about.at_start(given.arguments))
     hooks.attach(recording.recorder)
     return Monitor(recording, hooks)
 
@@ -88,8 +90,12 @@ class _LayerHooks:
     def watches(self, site: Site) -> bool:
         return site in self.watched.sites
 
-    def end_step(self, is_repeat: bool) -> None:
+    def end_step(self, step: int, is_repeat: bool) -> dict[str, Any]:
         """Only activations are recorded, so nothing is left to hand over."""
+        return {}
+
+    def describe(self) -> None:
+        """Plots and findings go by the layers' names and order."""
 
     def begin_step(self) -> None:
         """Nothing is kept from step to step."""

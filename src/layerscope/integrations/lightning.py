@@ -18,7 +18,10 @@ class LayerscopeCallback(FollowsTrainer, Callback):  # type: ignore[misc]
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         self._start(pl_module, trainer.optimizers, scaler, trainer.global_step)
 
-    def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *args: Any
+    ) -> None:
+        self._add_loss(outputs.get("loss") if isinstance(outputs, dict) else outputs)
         self._reach(trainer.global_step)
 
     def on_save_checkpoint(self, *args: Any) -> None:

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..data.history import History
 from ..hooks.selection import Selector
@@ -29,6 +29,7 @@ class FollowsTrainer:
         inspect.signature(watch).bind(None, modules, optimizer=None, scaler=None, **options)
         self._modules, self._on_start, self._options = modules, on_start, options
         self.monitor: Monitor | None = None
+        self._loss: Tensor | None = None
 
     def history(self, mode: str | None = None) -> History:
         """This rank's records of the latest training. `monitor.gather()` merges all ranks'."""
@@ -38,6 +39,7 @@ class FollowsTrainer:
 
     def _start(self, model: nn.Module, optimizer: Any, scaler: Any, step: int) -> None:
         self._stop()
+        self._loss = None
         self.monitor = watch(
             model, self._modules, optimizer=optimizer, scaler=scaler, **self._options
         )
@@ -46,10 +48,16 @@ class FollowsTrainer:
         if self._on_start:
             self._on_start(self.monitor)
 
+    def _add_loss(self, loss: Any) -> None:
+        """Of one micro-batch. Both trainers have already divided it by their number."""
+        if isinstance(loss, Tensor):
+            part = loss.detach().float().mean()
+            self._loss = part if self._loss is None else self._loss + part
+
     def _reach(self, step: int) -> None:
         """The trainer's count stands still while gradients accumulate."""
-        if self.monitor:
-            advance(self.monitor, step)
+        if self.monitor and advance(self.monitor, step, loss=self._loss):
+            self._loss = None
 
     def _checkpoint(self) -> None:
         """The trainer keeps the step, which is all that is needed to come back here."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from typing import Any
 
@@ -15,14 +16,14 @@ __all__ = ["LayerscopeCallback"]
 class LayerscopeCallback(FollowsTrainer, TrainerCallback):
     """`Trainer(callbacks=[LayerscopeCallback(path="run")])`. Its steps are `global_step`."""
 
-    _guarded: tuple[Trainer, str] | None = None
+    _wrapped: tuple[tuple[Trainer, str], ...] = ()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         optimizer = kwargs["optimizer"]
         self._start(
             kwargs["model"], optimizer, getattr(optimizer, "scaler", None), state.global_step
         )
-        self._guard()
+        self._wrap_trainer()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._reach(state.global_step)
@@ -33,29 +34,29 @@ class LayerscopeCallback(FollowsTrainer, TrainerCallback):
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._stop()
 
-    def _guard(self) -> None:
-        """The Trainer has no event for an exception, and does not tell callbacks who it is. So it
-        is found among the callers, and its epoch, or in older releases its step, is wrapped.
+    def _wrap_trainer(self) -> None:
+        """The Trainer tells callbacks neither of an exception, nor the loss, nor who it is. So it
+        is found among the callers, and its step and its epoch are wrapped.
         """
         callers = (info.frame.f_locals.get("self") for info in inspect.stack(0))
         trainer = next((caller for caller in callers if isinstance(caller, Trainer)), None)
-        name = "_run_epoch" if hasattr(trainer, "_run_epoch") else "training_step"
-        if trainer is None or name in vars(trainer):
-            return
-        inner = getattr(trainer, name)
+        for name in ("training_step", "_run_epoch"):
+            if trainer is not None and hasattr(trainer, name) and name not in vars(trainer):
+                setattr(trainer, name, functools.partial(self._call, name, getattr(trainer, name)))
+                self._wrapped += ((trainer, name),)
 
-        def guarded(*args: Any, **kwargs: Any) -> Any:
-            try:
-                return inner(*args, **kwargs)
-            except BaseException:
-                self._stop()
-                raise
-
-        setattr(trainer, name, guarded)
-        self._guarded = trainer, name
+    def _call(self, name: str, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            result = method(*args, **kwargs)
+        except BaseException:
+            self._stop()
+            raise
+        if name == "training_step":
+            self._add_loss(result)
+        return result
 
     def _stop(self) -> None:
-        if self._guarded:
-            delattr(*self._guarded)
-            self._guarded = None
+        for trainer, name in self._wrapped:
+            delattr(trainer, name)
+        self._wrapped = ()
         super()._stop()

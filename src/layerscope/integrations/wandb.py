@@ -10,6 +10,7 @@ import numpy as np
 import wandb
 
 from ..data.history import History
+from ..data.sites import Site
 from ..notices import notify
 from .dashboard import Histogram, entries, tag_of
 
@@ -46,7 +47,7 @@ def log(history: History, run: wandb.Run, *, histograms: bool = True) -> None:
         row = {_STEP: step}
         for tag, value in values.items():
             key = f"layerscope/{tag}".replace("*", "\N{ASTERISK OPERATOR}")  # a star makes a glob
-            if key not in defined and len(defined) < most:
+            if key not in defined and len(defined) < most + len(history.scalars):
                 # By its exact name, since the `*` that other loggers define would beat a glob.
                 run.define_metric(key, step_metric=_STEP)
                 defined.add(key)
@@ -72,7 +73,8 @@ def _allowed_tags(history: History, histograms: bool, most: int, warn: bool) -> 
             f"{', '.join(metrics)} for {len(kept):,} of {len(sites):,} sites. Watch fewer modules "
             "to see the rest there; the history itself lacks nothing"
         )
-    return {f"{tag_of(site, history.mode)}/{metric}" for site in kept for metric in metrics}
+    tags = {f"{tag_of(site, history.mode)}/{metric}" for site in kept for metric in metrics}
+    return tags | {tag_of(Site(name, "scalars"), history.mode) for name in history.scalars}
 
 
 def _histogram(histogram: Histogram) -> wandb.Histogram:

@@ -22,9 +22,14 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 # The child under which torch.compile, checkpoint_wrapper and FSDP1 keep what they wrap.
 WRAPPER_ATTRIBUTES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
+FLAT_PARAMETER = "_flat_param"  # FSDP1 adds it to each module that it wraps
+
 _OPTIMIZER_FILE = torch.optim.Optimizer.profile_hook_step.__code__.co_filename
 
 DLPACK_EXCHANGE = torch.Tensor.__dlpack_c_exchange_api__
+
+BatchNorm = torch.nn.modules.batchnorm._BatchNorm
+Dropout = torch.nn.modules.dropout._DropoutNd
 
 in_function_transform = torch._C._are_functorch_transforms_active
 is_jit_tracing = torch._C._is_tracing
@@ -161,6 +166,19 @@ def own_children(module: torch.nn.Module) -> Any:
 def own_parameters(module: torch.nn.Module) -> Any:
     """Likewise. Reading a parameter from here never runs a parametrization, as `getattr` does."""
     return module._parameters
+
+
+def own_buffers(module: torch.nn.Module) -> Any:
+    return module._buffers
+
+
+def version_of(x: torch.Tensor) -> int:
+    """It rises with each change in place that autograd sees."""
+    return 0 if x.is_inference() else x._version
+
+
+def innermost_function_mode() -> Any:
+    return torch.overrides._get_current_function_mode()
 
 
 def optimizer_steps_running() -> int:

@@ -20,6 +20,9 @@ from ..kernels.whole import Call
 # This is no real site. Its row holds a non-zero value in each step that a GradScaler skipped.
 SKIPPED = Site("", "skipped")
 
+SCALAR = "scalar"
+"""The kind of a row that holds one number for each step. It becomes no site either."""
+
 ReadRows = Callable[[Array], Summary]
 
 
@@ -63,12 +66,16 @@ def parts_of(
     """Copies of the rows and steps that hold values. A site with several rows is in several."""
     filled = rows.holds_values(words)
     skipped = np.zeros(len(words), bool)
+    scalars: dict[str, Array] = defaultdict(lambda: np.zeros((len(words), 2)))
     seen: Counter[tuple[Site, str]] = Counter()
     groups: dict[tuple[str, int], list[int]] = defaultdict(list)
     for column in np.flatnonzero(filled.any(axis=0)).tolist():
         source = labels[column].source
         if source.site == SKIPPED:
             skipped |= read(words[:, column]).max > 0
+        elif source.site.kind == SCALAR:
+            own_steps = filled[:, column]
+            scalars[source.site.name][own_steps] = _as_sums(read(words[own_steps, column]))
         else:
             groups[source.mode, seen[source.site, source.mode]].append(column)
             seen[source.site, source.mode] += 1
@@ -80,6 +87,8 @@ def parts_of(
         places = entries[:, None] * words.shape[1] + columns
         table = read(np.take(words.reshape(-1, words.shape[2]), places, 0, copy, "clip"))
         own = {labels[column].source.site: labels[column] for column in columns}
+        # Masked logits were made -Inf, since leaving them out on the device would take a wait.
+        table.fields["neg_infs"][:, [site.kind == "attention" for site in own]] = 0
         if (rank := labels[columns[-1]].rank) is not None:
             note_rank(table, rank)
         at = np.array(steps, np.int64)[entries]
@@ -91,4 +100,14 @@ def parts_of(
         )
         doubtful = frozenset(site for site, label in own.items() if label.source.may_be_made_up)
         parts.append(Part(history, doubtful))
+    if scalars:
+        at, nothing = np.array(steps, np.int64), Table.of(read(words[:, :0].copy()))
+        history = History((), nothing, at, at, skipped, "train", scalar_sums=dict(scalars))
+        parts.append(Part(history.pruned()))
     return parts
+
+
+def _as_sums(values: Summary) -> Array:
+    """A scalar's row has one value, or the same one twice after an interrupt."""
+    infinite = np.where(values.pos_infs, np.inf, -np.inf)
+    return np.c_[np.where(values.infs, infinite, values.max), np.ones(values.shape)]

@@ -37,6 +37,6 @@ def gather(history_in: Callable[[str | None], History], mode: str | None, group:
     for turn in range(len(outlines)):
         box: list[Any] = [mine if turn == dist.get_rank(group) else None]
         dist.broadcast_object_list(box, group=group, group_src=turn)
-        merger.add_rank(box[0])
+        merger.add_rank(box[0], dist.get_process_group_ranks(group or dist.group.WORLD)[turn])
     channels = merge_ranks(part.channels for part in outlines)
-    return dataclasses.replace(merger.result(), channels=channels)
+    return dataclasses.replace(merger.result(), channels=channels, about=outlines[0].about)

@@ -5,19 +5,23 @@ from __future__ import annotations
 import dataclasses
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from ..data.channels import Totals, add_totals
 from ..data.checkpoints import Checkpoint, Position
 from ..data.history import History, last_eval_backward
 from ..data.merging import merge
+from ..data.sites import Site
+from ..data.structure import Structure
 from ..hooks.listener import Source
 from ..notices import notify
-from .batch import SKIPPED
+from .batch import SCALAR, SKIPPED
 from .buffered import Buffered
 from .pipeline import Pipeline
 from .recorder import OpenStep, Recorder
 from .run import Run
+from .scalars import Scalar, as_tensor
 from .sinks import Subscriber
 
 _open: weakref.WeakSet[Recording] = weakref.WeakSet()
@@ -50,8 +54,18 @@ class Recording:
         if self._run and self._run.is_pending:
             self._run.start(self._pipeline, resumes=False)
 
-    def end_step(self, next_step: int) -> None:
+    def describe(self, about: Mapping[str, Any], structure: Structure | None = None) -> None:
+        """Adds to what histories say of the run."""
+        self._pipeline.about = {**self._pipeline.about, **about}
+        self._pipeline.structure = structure or self._pipeline.structure
+
+    def end_step(self, next_step: int, scalars: Mapping[str, Scalar]) -> None:
         recorder, loss_scale = self.recorder, self.recorder.loss_scale
+        if scalars and recorder.any_gate.on:
+            interval = min(i for i, gate in list(recorder.schedule.gates.items()) if gate.on)
+            for name, value in scalars.items():
+                source = Source(Site(name, SCALAR), "train", interval)
+                recorder.receiver(source).record(as_tensor(value))
         for flag in loss_scale.skip_flags() if loss_scale and recorder.any_gate.on else ():
             for interval, gate in list(recorder.schedule.gates.items()):
                 if gate.on:
@@ -106,6 +120,9 @@ class Recording:
         """None stands for the latest checkpoint in that step."""
         if self._run and self._run.is_pending:
             self._run.start(self._pipeline, resumes=True)
+        if step:
+            earlier = [at for at in self._pipeline.about["resumed_at"] if at < step]
+            self.describe({"resumed_at": [*earlier, step]})
         position = Position(step, 1 << 62 if evaluations is None else evaluations)
         with self.recorder.lock:
             self.recorder.send_ended()

@@ -21,6 +21,7 @@ from ..kernels.torch_private import never_a_compiled_frame
 from .gathering import gather
 from .lifecycle import Recording
 from .recorder import Recorder
+from .scalars import Scalar, checked_scalars
 from .worker import is_worker_thread
 
 _STATE_VERSION = 1
@@ -34,7 +35,11 @@ class AttachedHooks(Protocol):
 
     def watches(self, site: Site) -> bool: ...
 
-    def end_step(self, is_repeat: bool) -> None: ...
+    def end_step(self, step: int, is_repeat: bool) -> dict[str, Scalar]:
+        """It returns the scalars that the hooks have found, such as learning rates."""
+
+    def describe(self) -> None:
+        """Tells the recording what is known of the model by now."""
 
     def begin_step(self) -> None: ...
 
@@ -47,19 +52,31 @@ class Monitor:
         self._schedule = recording.recorder.schedule
         self._hooks: AttachedHooks | None = hooks
         self._named: Callable[[str, torch.Tensor], None] = NamedTap(hooks.surroundings)
+        self._given: dict[str, float] = {}  # to `record`, in this step
         self._unfinished: int | None = None  # the step whose end was interrupted, if any
         self._finalizer = weakref.finalize(
             self, _when_dropped, recording, hooks.handles, weakref.ref(hooks.surroundings.model)
         )
 
-    def step(self) -> None:
-        """Ends the step. It never waits for the device, and does nothing after `close`."""
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(self.step)()
-        self._end_step(self._schedule.step + 1)
+    def step(self, /, **scalars: float | torch.Tensor | None) -> None:
+        """Ends the step. It never waits for the device, and does nothing after `close`.
 
-    def record(self, name: str, tensor: torch.Tensor) -> None:
+        `scalars` are numbers or tensors of one element, such as `loss=loss`.
+
+        >>> import layerscope
+        >>> monitor = layerscope.watch(torch.nn.ReLU())
+        >>> monitor.step(loss=torch.tensor(2.5))
+        >>> monitor.history().scalars["loss"]
+        array([2.5])
+        """
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self.step)(**scalars)
+        self._end_step(self._schedule.step + 1, scalars)
+
+    def record(self, name: str, tensor: torch.Tensor | float) -> None:
         """Records any other tensor as the site `(name, "activation")`, also in compiled code.
+
+        A plain number becomes one of this step's scalars.
 
         >>> import layerscope
         >>> monitor = layerscope.watch(torch.nn.ReLU())
@@ -67,6 +84,9 @@ class Monitor:
         >>> monitor.history()["logits", "activation"].mean
         array([2.])
         """
+        if isinstance(name, str) and isinstance(tensor, int | float):
+            self._given[name] = tensor
+            return
         if not isinstance(name, str) or not isinstance(tensor, torch.Tensor):
             raise TypeError(
                 f"record takes a name and a tensor, got {type(name)} and {type(tensor)}"
@@ -93,6 +113,8 @@ class Monitor:
         `mode` is "train" or "eval". By default it is train, unless only eval has records.
         """
         check_mode(mode)
+        if self._hooks is not None:
+            self._hooks.describe()
         return self._recording.history(mode)
 
     def gather(self, group: Any = None, mode: str | None = None) -> History:
@@ -136,6 +158,7 @@ class Monitor:
     def close(self) -> None:
         """Removes every hook, and writes what is left. `history` still works."""
         if self._hooks is not None:
+            self._hooks.describe()
             remove_all(self._hooks.handles)
         self._recording.close()
         self._hooks, self._named = None, _record_nothing  # these two kept the model alive
@@ -151,15 +174,17 @@ class Monitor:
         """A model that holds its monitor, to call `record`, can be copied. No copy is watched."""
         return types.SimpleNamespace, (), {"record": NotCopied(), "paused": contextlib.nullcontext}
 
-    def _end_step(self, next_step: int) -> None:
+    def _end_step(self, next_step: int, scalars: Mapping[str, Any]) -> None:
         hooks, recording = self._hooks, self._recording
         if hooks is None or recording.is_closed:
             return
+        given = checked_scalars({**self._given, **scalars})
         recording.claim_directory()
         is_repeat = self._unfinished == self._schedule.step
         self._unfinished = self._schedule.step
-        hooks.end_step(is_repeat)
-        recording.end_step(next_step)
+        found = hooks.end_step(self._schedule.step, is_repeat)
+        recording.end_step(next_step, found | given)
+        self._given = {}
         hooks.begin_step()
 
     def _require_open(self) -> AttachedHooks:
@@ -185,10 +210,12 @@ class _Pause:
             self._recorder.pause(-1)
 
 
-def advance(monitor: Monitor, step: int) -> None:
+def advance(monitor: Monitor, step: int, **scalars: Any) -> bool:
     """Ends the open step if it is before `step`, for a trainer that keeps the count."""
-    if step > monitor._schedule.step:
-        monitor._end_step(step)
+    is_due = step > monitor._schedule.step
+    if is_due:
+        monitor._end_step(step, scalars)
+    return is_due
 
 
 def cycle(monitor: Monitor) -> int:

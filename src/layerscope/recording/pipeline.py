@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from ..data.channels import Totals, add_totals
 from ..data.checkpoints import Checkpoint, Position
-from ..data.history import History, empty_history
+from ..data.history import MODES, History, empty_history
 from ..data.merging import merge
 from ..data.sites import Site
+from ..data.structure import UNKNOWN
 from ..hooks.model import Watched
 from ..kernels.binning import Binning
 from ..kernels.whole import Call
@@ -40,6 +43,8 @@ class Pipeline:
 
     def __init__(self, binning: Binning, history_bytes: int, watched: Watched) -> None:
         self.watched = watched
+        self.about: Mapping[str, Any] = {}
+        self.structure = UNKNOWN
         self.order: dict[tuple[Site, str], None] = {}
         """Each site with its mode, in execution order."""
         self.slow_sinks: list[Buffered] = []
@@ -124,7 +129,13 @@ class Pipeline:
         types = self.watched.types
         if history.module_types:  # those of modules that have since been removed stay
             types = {**history.module_types, **types}
-        return dataclasses.replace(history, watched=self.watched.sites, module_types=types)
+        return dataclasses.replace(
+            history,
+            watched=self.watched.sites,
+            module_types=types,
+            about=self.about,
+            structure=self.structure,
+        )
 
     def _for_each_sink(self, action: Callable[[Sink], None]) -> None:
         sinks: list[Sink] = [self._memory, *self.slow_sinks]
@@ -132,8 +143,8 @@ class Pipeline:
             action(sink)
 
     def _histories(self, parts: list[Part]) -> list[History]:
-        histories = (self._made_up.dropped_from(part) for part in parts)
-        return [self.described(history) for history in histories if history]
+        histories = [self._made_up.dropped_from(part) for part in parts]
+        return [self.described(one) for one in _scalars_by_mode(histories) if len(one.steps)]
 
     def _file(self, delivery: _Delivery) -> None:
         if not delivery.is_filed:  # after an interrupt it may have been submitted twice
@@ -153,3 +164,20 @@ class Pipeline:
 
     def _write(self, history: History) -> None:
         self._for_each_sink(lambda sink: sink.write(history))
+
+
+def _scalars_by_mode(histories: list[History]) -> list[History]:
+    """Scalars belong to the training, unless their step has only eval records."""
+    steps = {
+        mode: {step for one in histories if one and one.mode == mode for step in one.steps.tolist()}
+        for mode in MODES
+    }
+    only_eval = list(steps["eval"] - steps["train"])
+    sorted_out = []
+    for history in histories:
+        if history.scalar_sums and only_eval:
+            is_eval = np.isin(history.steps, only_eval)
+            sorted_out.append(dataclasses.replace(history.take(is_eval), mode="eval"))
+            history = history.take(~is_eval)
+        sorted_out.append(history)
+    return sorted_out

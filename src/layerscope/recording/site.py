@@ -12,7 +12,7 @@ from torch.utils.hooks import unserializable_hook
 from ..hooks.axes import ChannelAxes
 from ..hooks.listener import Gate, Listener, Source
 from ..hooks.scaling import LossScale
-from ..hooks.shards import Peers, is_dtensor, own_part
+from ..hooks.shards import Peers, is_dtensor, local_replica, own_part
 from ..kernels import dispatch
 from ..kernels.gate import Unreadable, readable_parts
 from ..kernels.native import address
@@ -100,11 +100,15 @@ class SiteWriter:
             row.device.clear_row(row.words)
 
     def _record_any(self, whole: Tensor, loss_scale: Tensor | None) -> None:
-        x = own_part(whole) if is_dtensor(whole) else whole
-        if x is None:
-            return
         source = self._source
-        group = None if source.is_shard else self._peers.replica_group(source.site.kind, whole)
+        x: Any
+        group: int | None
+        if source.site.kind == "weight" and (found := local_replica(whole)):
+            x, group = found  # every rank reads its copy, or drift among them would go unseen
+        elif (x := own_part(whole) if is_dtensor(whole) else whole) is None:
+            return
+        else:
+            group = None if source.is_shard else self._peers.replica_group(source.site.kind, whole)
         parts = readable_parts(x)
         for part in parts:
             device = part.device

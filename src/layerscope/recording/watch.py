@@ -24,6 +24,7 @@ from ..hooks.selection import Selector
 from ..hooks.shards import Peers
 from ..kernels.binning import checked_binning
 from ..kernels.dispatch import require_kernels
+from . import about
 from .lifecycle import Recording
 from .monitor import Monitor
 from .pipeline import Pipeline
@@ -47,27 +48,30 @@ def watch(
     path: str | os.PathLike[str] | None = None,
     buffer_bytes: int = 16 << 20,
     history_bytes: int = 512 << 20,
+    notes: Any = None,
 ) -> Monitor:
     """Starts recording what the model's layers do. Call `step()` on the result after each step.
 
     Args:
-        modules: None for all leaves; else a name or glob, a class, a module, a
-            `(name, module) -> bool` function, or a list of those.
+        modules: None for all leaves, and modules with parameters of their own; else a name or glob,
+            a class, a module, a `(name, module) -> bool` function, or a list of those.
         kinds: Any of "input", "activation", "gradient" (of the output), "weight",
-            "weight_gradient" and "update". "update" copies the weights during the optimizer's step.
+            "weight_gradient", "update", "optimizer_state", "buffer", "attention" and "routing".
+            "update" copies the weights during the optimizer's step.
         every: Records steps 0, every, 2 * every, ...; other steps read no tensor. A dict gives
             intervals by selector, and the first match wins. "auto" records the outputs and
             gradients of repeated blocks at every step, and all else at every 16th.
         only_with_grad: Leaves out the passes that begin with gradients off, such as generation.
         bins: The histogram's bins, 1 to 4,096.
         bins_range: The histogram's range. Values outside it are clamped into the end bins.
-        optimizer: One or several, whose steps "weight_gradient" and "update" follow.
+        optimizer: One or several, whose learning rates are recorded and whose steps are followed.
         scaler: With it, gradients are recorded unscaled and skipped steps are marked.
         channels: True also keeps each activation's non-zero count and RMS by channel. In its
             place, give the channels' dimension, or a dict of those by name or glob.
         path: A directory that every recorded step is written to, for `load`.
         buffer_bytes: Device memory for ended steps, which move to the host when it is full.
         history_bytes: Host memory for the history. Past it, the oldest steps merge.
+        notes: Any JSON value, such as the run's configuration, for `history.about["notes"]`.
 
     >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU())
     >>> with watch(model, nn.ReLU) as monitor:
@@ -76,15 +80,20 @@ def watch(
     >>> monitor.history()["1", "gradient"].mean
     array([1.])
     """
+    kinds = checked_kinds(kinds)
+    arguments = dict(locals())
     optimizers, loss_scale = _checked_optimizers(optimizer), _checked_scaler(scaler)
-    hooks = ModelHooks(model, modules, checked_kinds(kinds), every, only_with_grad)
-    settings = Settings(bins, bins_range, channels, path, buffer_bytes, history_bytes)
+    hooks = ModelHooks(model, modules, kinds, every, only_with_grad)
+    settings, description = Settings.among(arguments), about.at_start(arguments)
     recording = new_recording(
         hooks.watched, hooks.intervals, Peers(hooks.model), loss_scale, settings
     )
     recorder = recording.recorder
     try:
-        hooks.attach(recorder, optimizers, loss_scale is not None, recorder.follow)
+        recording.describe(description)
+        hooks.attach(
+            recorder, optimizers, loss_scale is not None, recorder.follow, recording.describe
+        )
         for device in {x.device for x in itertools.chain(model.parameters(), model.buffers())}:
             if device.type not in ("cpu", "meta"):
                 require_kernels(device)

@@ -13,6 +13,7 @@ from ..data.sites import Site
 from ..notices import report_damage
 from . import parquet
 
+VERSION = 1
 FOLDER = "_channels"
 
 
@@ -34,12 +35,12 @@ def write(path: Path, totals: Totals, steps: range | None) -> None:
         [site.name, len(part), part.peer_group, part.is_split] for site, part in totals.items()
     ]
     span = None if steps is None else [steps.start, steps.stop]
-    parquet.write_table(path, table, {"sites": sites, "steps": span})
+    parquet.write_table(path, table, {"version": VERSION, "sites": sites, "steps": span})
 
 
 def read(path: Path) -> tuple[dict[Site, Channels], range | None]:
     """The totals and their steps, which the files of version 0.1.0 do not name."""
-    file, description = parquet.open_file(path)
+    file, description = parquet.open_file(path, VERSION)
     with file:
         table = file.read(FIELDS)
     columns = {field: table[field].to_numpy() for field in FIELDS}

@@ -9,7 +9,7 @@ from pathlib import Path
 from ..data.checkpoints import Checkpoint, Position
 from ..data.history import History
 from ..data.merging import merge
-from . import channel_files, parquet, rewinding
+from . import about_files, channel_files, parquet, rewinding
 
 _FULL_FILE = 1 << 14  # sites times steps
 
@@ -26,9 +26,11 @@ class RunDirectory:
         self._token = secrets.token_hex(3)  # a new one begins at each rollback
         self._growing: dict[str, tuple[Path, History]] = {}
         self._steps: dict[str, range] = {}  # by mode, around those written since then
+        self._description: object = None  # the last that was written
 
     def write(self, history: History) -> None:
-        if history:
+        if len(history.steps):
+            self._describe(history)
             self._append(history)
         if history.channels:
             name = channel_files.file_name(self._rank, history.mode, self._token)
@@ -65,6 +67,13 @@ class RunDirectory:
     def close(self) -> None:
         self.flush()
 
+    def _describe(self, history: History) -> None:
+        file = self._folder(about_files.FOLDER) / about_files.file_name(self._rank)
+        description = history.about, history.structure
+        if description != self._description or not file.exists():
+            about_files.write(file, *description)
+            self._description = description
+
     def _append(self, history: History) -> None:
         folder = self._folder()
         if history.mode in self._growing:
@@ -75,7 +84,7 @@ class RunDirectory:
             self._next_number += 1
         parquet.write(file, history, self._rank)
         self._growing[history.mode] = file, history
-        if history.table.size >= _FULL_FILE:
+        if max(history.table.size, len(history.steps)) >= _FULL_FILE:
             del self._growing[history.mode]
         first, stop = int(history.steps[0]), int(history.last_steps[-1]) + 1
         before_now = self._steps.get(history.mode, range(first, stop))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from ..data.summary import COUNTS, FAULT_RANK, HISTOGRAMS, MOMENTS, Array, blank
 from ..data.table import Sheet, Table, as_slice, counting
 from ..files import write_atomically
 
-VERSION = 1
+VERSION = 2
 DAMAGE = (
     OSError,
     pa.ArrowException,
@@ -63,6 +64,7 @@ def write(path: Path, history: History, rank: int) -> None:
     table = as_table(history)
     table = table.add_column(0, "rank", pa.array(np.full(len(table), rank, np.int32)))
     description = {
+        "version": VERSION,
         "rank": rank,
         "names_rank": bool(history.table.fields[FAULT_RANK].any()),
         "mode": history.mode,
@@ -74,6 +76,7 @@ def write(path: Path, history: History, rank: int) -> None:
         "silent": history.silent,
         "module_types": dict(history.module_types),
         "replica_groups": [history.replica_groups.get(site) for site in history],
+        "scalars": {name: _as_json(sums) for name, sums in history.scalar_sums.items()},
     }
     if not history.table.is_whole:
         sheets = history.table.sheets
@@ -103,21 +106,27 @@ def write_table(path: Path, table: pa.Table, description: dict[str, Any]) -> Non
             store_schema=False,
         ) as writer:
             writer.write_table(table)
-            text = json.dumps({"version": VERSION, **description}, separators=(",", ":"))
+            text = json.dumps(description, separators=(",", ":"))
             writer.add_key_value_metadata({_KEY: text})
 
     write_atomically(path, to)
 
 
-def open_file(path: Path) -> tuple[pq.ParquetFile, dict[str, Any]]:
+def open_file(path: Path, newest: int = VERSION) -> tuple[pq.ParquetFile, dict[str, Any]]:
     file = pq.ParquetFile(path, page_checksum_verification=True)
     description = json.loads(file.metadata.metadata[_KEY])
-    if description["version"] > VERSION:
+    if description["version"] > newest:
         raise NewerFormat(
             f"{path} has format version {description['version']}, but this layerscope reads up to "
-            f"{VERSION}; upgrade layerscope"
+            f"{newest}; upgrade layerscope"
         )
     return file, description
+
+
+def version_of(path: Path) -> int:
+    file, description = open_file(path)
+    file.close()
+    return description["version"]
 
 
 def read_outline(path: Path) -> History:
@@ -133,6 +142,8 @@ def read(path: Path) -> History:
         table = file.read()
     history = _outline(description)
     cells = history.table.filled_in()
+    if not len(table):  # these steps have only scalars
+        return dataclasses.replace(history, table=cells)
     rows = np.searchsorted(history.steps, table["step"].to_numpy())
     history.skipped[rows] = table["skipped"].to_numpy()
 
@@ -170,7 +181,17 @@ def _outline(description: dict[str, Any]) -> History:
         watched=sites + tuple(map(Site._make, description["silent"])),
         module_types=description["module_types"],
         replica_groups={site: group for site, group in groups if group is not None},
+        scalar_sums={
+            name: np.array([sums, counts], object).astype(np.float64).T
+            for name, (sums, counts) in description.get("scalars", {}).items()
+        },
     )
+
+
+def _as_json(sums: Array) -> list[list[Any]]:
+    """JSON has no NaN or Inf, so those are text."""
+    values = [value if math.isfinite(value) else repr(value) for value in sums[:, 0].tolist()]
+    return [values, sums[:, 1].astype(int).tolist()]
 
 
 def _site_columns(table: pa.Table, history: History) -> Array:

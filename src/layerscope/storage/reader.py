@@ -27,7 +27,7 @@ from ..data.table import Table
 from ..files import local_path
 from ..memory import memory_limit
 from ..notices import report_damage
-from . import channel_files, parquet
+from . import about_files, channel_files, parquet
 
 _AUTO_BYTES = 1 << 30
 
@@ -87,7 +87,8 @@ def load(
 
     # In the order of steps, so that what is remembered about replicas can be forgotten again.
     files = sorted(
-        (f for f, o in outlines.items() if o and len(o.steps)), key=lambda f: outlines[f].steps[0]
+        (f for f, o in outlines.items() if (o or o.scalar_sums) and len(o.steps)),
+        key=lambda f: outlines[f].steps[0],
     )
     for file in progress(files):
         try:
@@ -97,13 +98,20 @@ def load(
             continue
         planned = outlines[file]  # a live run's newest file may have grown since
         part = part.take(
-            np.isin(part.steps, planned.steps), np.array([site in planned for site in part])
+            np.isin(part.steps, planned.steps), np.array([site in planned for site in part], bool)
         )
         merger.forget_before(int(planned.steps[0]))
         merger.add_file(part, parquet.rank_of(file))
     channels = channel_files.read_run(path, rank, mode)
     kept = {site: totals for site, totals in channels.items() if site in wanted}
-    return dataclasses.replace(merger.result().pruned(), channels=kept, last_eval_backward=stray)
+    about, structure = about_files.read_run(path, rank)
+    return dataclasses.replace(
+        merger.result().pruned(),
+        channels=kept,
+        last_eval_backward=stray,
+        about=about,
+        structure=structure,
+    )
 
 
 def facts(path: Path) -> dict[str, object]:
@@ -112,7 +120,7 @@ def facts(path: Path) -> dict[str, object]:
     parts, first = outlines.values(), next(iter(outlines.values()))
     sites = {site for part in parts for site in part}
     return {
-        "format": parquet.VERSION,
+        "format": max(map(parquet.version_of, (next(iter(outlines)), *list(outlines)[-1:]))),
         "files": len(outlines),
         "bytes": sum(file.stat().st_size for file in outlines),
         "ranks": len({rank for rank, _, _ in parquet.run_files(path)}),
@@ -121,6 +129,8 @@ def facts(path: Path) -> dict[str, object]:
         "sites": len(sites),
         "kinds": sorted({site.kind for site in sites}),
         "bins": f"{first.table.bins} over {first.table.bins_range}",
+        "scalars": list(dict.fromkeys(name for part in parts for name in part.scalar_sums)),
+        **{key: one for key, one in about_files.read_run(path, None)[0].items() if key != "ranks"},
     }
 
 

@@ -22,7 +22,7 @@ class Finding:
     also: tuple[str, ...] = ()
     """The layers that share or inherit it."""
     rank: int | None = None
-    """For `non_finite` in a distributed run, a rank on which it arose."""
+    """In a distributed run, a rank on which it arose, where that is known."""
 
     def __str__(self) -> str:
         return f"{self.severity} [{self.code}] {printable(self.message)}"
@@ -61,6 +61,10 @@ class Thresholds:
     underflow_share: float = 0.1
     outlier_factor: float = 1e3
     outlier_channel_factor: float = 20
+    input_size: float = 20
+    peer_factor: float = 10
+    attention_logit: float = 50
+    starved_share: float = 0.1
 
     def __post_init__(self) -> None:
         for name, value in dataclasses.asdict(self).items():

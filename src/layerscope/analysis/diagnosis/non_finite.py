@@ -2,22 +2,16 @@
 
 from __future__ import annotations
 
-import dataclasses
-import re
 from collections.abc import Iterator
 
 import numpy as np
 
 from ...data.history import History
-from ...data.sites import FORWARD_KINDS, shown
+from ...data.sites import FORWARD_KINDS, INNER_KINDS, shown
 from ...data.summary import FAULT_RANK, Array
+from .evidence import listed
 from .findings import Finding, Thresholds
-
-# Given finite values, the backward of these does not give NaN, so it was made behind them.
-_HARMLESS = re.compile(
-    r"Linear|Conv.d|(Leaky)?ReLU6?|GELU|SiLU|Tanh|Sigmoid|Dropout.*|Identity|Flatten|.*Pool.d|"
-    r"Embedding|(Layer|Group|RMS)Norm|BatchNorm.d"
-)
+from .origins import origin
 
 
 def _new_negative_infinities(history: History) -> Array:
@@ -50,30 +44,62 @@ def _when(history: History, entry: int) -> str:
     return f"at step {first}" if first == last else f"in steps {first} to {last}"
 
 
-def _blind_spots(history: History, entry: int) -> str:
+def _blind_spots(history: History, entry: int, column: int) -> str:
     """What this history lacks that could hide an earlier origin."""
-    after, first = history.last_steps[entry - 1] + 1 if entry else 0, history.steps[entry]
-    text = ""
-    if after < first:
+    site, count = history.sites[column], history.table.count
+    # A later site of this kind would have shown what came from this one.
+    witnesses = [
+        c for c, other in enumerate(history.sites) if c >= column and other.kind == site.kind
+    ]
+    seen = np.flatnonzero(count[:entry, witnesses].any(axis=1))
+    after, text = history.last_steps[seen[-1]] + 1 if len(seen) else 0, ""
+    if after < history.steps[entry]:
         text += f" It may have begun from step {after} on, which this history lacks."
+    inner = [s.kind == site.kind and s.name.startswith(f"{site.name}.") for s in history]
+    if any(inner) and not count[entry, inner].any():
+        text += " The layers inside it were not recorded at that step."
     if not any(site.kind in FORWARD_KINDS for site in history):
         text += " This history has no activations, so it may come from the forward pass."
     return text
 
 
+def faulty_cells(history: History, limits: Thresholds) -> Array:
+    """Entries by sites: where a value that is not finite is a fault."""
+    table, kinds = history.table, np.array([site.kind for site in history], str)
+    is_forward, is_buffer = np.isin(kinds, FORWARD_KINDS), kinds == "buffer"
+    # -Inf in the forward pass is what a mask looks like, and so is an Inf that a buffer starts
+    # with.
+    infs = table.pos_infs + table.neg_infs * ~is_forward
+    faulty = (table.nans > 0) | (infs > np.where(is_buffer, infs[:1], 0))
+    faulty &= ~np.isin(kinds, INNER_KINDS)
+    return faulty & (
+        ~_excused(history, limits)[:, None] | is_forward | is_buffer | (kinds == "weight")
+    )
+
+
+def _stuck(history: History) -> Array:
+    return np.logical_and.accumulate(history.skipped[::-1])[::-1]
+
+
+def _excused(history: History, limits: Thresholds) -> Array:
+    """An overflow that a GradScaler skips is no fault, unless it has skipped everything for long."""
+    stuck = _stuck(history)
+    return history.skipped & ~(stuck & (stuck.sum() >= limits.skipped_steps))
+
+
+def faulty_losses(history: History, limits: Thresholds) -> Array:
+    sums = history.scalar_sums.get("loss", np.zeros((len(history.steps), 2)))
+    return ~np.isfinite(sums[:, 0]) & ~_excused(history, limits)
+
+
 def first_non_finite(history: History, limits: Thresholds) -> tuple[Finding, int] | None:
     """The finding and its entry. In execution order, the first faulty site is the cause."""
-    table, kinds = history.table, np.array([site.kind for site in history])
-    is_forward = np.isin(kinds, FORWARD_KINDS)
-    # -Inf in the forward pass is what a mask looks like.
-    faulty = table.nans + table.pos_infs + table.neg_infs * ~is_forward > 0
-    # An overflow that a GradScaler skips is no fault, unless it has skipped everything for long.
-    stuck = np.logical_and.accumulate(history.skipped[::-1])[::-1]
-    excused = history.skipped & ~(stuck & (stuck.sum() >= limits.skipped_steps))
-    faulty &= ~excused[:, None] | is_forward | (kinds == "weight")
-    if not faulty.any():
+    faulty, in_loss = faulty_cells(history, limits), faulty_losses(history, limits)
+    if not (anywhere := faulty.any(axis=1) | in_loss).any():
         return None
-    entry = int(faulty.any(axis=1).argmax())
+    entry = int(anywhere.argmax())
+    if not faulty[entry].any():
+        return _in_the_loss(history, entry), entry
     # Unless it is new just before, as the logarithm of 0 or an overflow would be.
     new = _new_negative_infinities(history)
     earliest = max(entry - limits.patience, 0)
@@ -81,79 +107,50 @@ def first_non_finite(history: History, limits: Thresholds) -> tuple[Finding, int
         entry = earliest + int(new[earliest:].any(axis=1).argmax())
     faulty[entry] |= new[entry]
     column, *rest = np.flatnonzero(faulty[entry]).tolist()
-    site, cell = history.sites[column], table[entry, column]
-
-    first, rank = history.steps[entry], int(cell.fields[FAULT_RANK]) - 1
-    when = _when(history, entry)
-    if rank >= 0:
-        when += f" on rank {rank}"
-    counts = " and ".join(
-        f"{n:,} {what}" for n, what in ((cell.nans, "NaN"), (cell.infs, "Inf")) if n
-    )
-    before = [
-        s
-        for s, n in zip(history.sites[:column], table.count[entry], strict=False)
-        if n and s.kind == site.kind
-    ]
-    name, story = _story(
-        history,
-        site.name,
-        site.kind,
-        before[-1].name if before else None,
-        f"{counts} among {cell.count:,} values",
-    )
-    also = tuple(
-        dict.fromkeys(history.sites[c].name for c in rest if history.sites[c].name != name)
-    )
-    message = f"The first NaN or Inf arose {when}, {story}{_blind_spots(history, entry)}"
+    site, rank = history.sites[column], int(history.table[entry, column].fields[FAULT_RANK]) - 1
+    when = _when(history, entry) + (f" on rank {rank}" if rank >= 0 else "")
+    name, story = origin(history, entry, column, bool(in_loss[entry]))
+    others = (history.sites[c].name for c in rest if history.sites[c].name != name)
+    message = f"The first NaN or Inf arose {when}, {story}{_blind_spots(history, entry, column)}"
+    stuck = _stuck(history)
     if history.skipped[entry] and stuck[entry] and site.kind not in FORWARD_KINDS:
         message += f" The GradScaler has skipped all {stuck.sum()} recorded steps since."
-    finding = Finding("non_finite", "error", name, site.kind, int(first), message, also)
-    return dataclasses.replace(finding, rank=rank if rank >= 0 else None), entry
+    if site.kind != "buffer":
+        message += _spoilt_statistics(history, faulty, entry)
+    step, also = int(history.steps[entry]), tuple(dict.fromkeys(others))
+    return Finding(
+        "non_finite", "error", name, site.kind, step, message, also, rank if rank >= 0 else None
+    ), entry
 
 
-def _story(
-    history: History, name: str, kind: str, previous: str | None, counts: str
-) -> tuple[str, str]:
-    """The module to blame, and the rest of the sentence."""
-    this, last = shown(name), shown(previous or "")
-    if kind in FORWARD_KINDS:
-        found = (
-            f"in the forward pass: the {'input' if kind == 'input' else 'output'} of {this} has "
-            f"{counts}"
-        )
-        if previous is None:
-            return (
-                name,
-                f"{found}. No layer here comes before it, so check its input and its weights.",
-            )
-        return (
-            name,
-            f"{found}, while that of {last} was finite. Look there and in between for a division, "
-            "log, sqrt or overflow.",
-        )
-    if kind != "gradient":
-        return (
-            name,
-            f"in the {kind.replace('_', ' ')} of {this}, which has {counts}. Check that layer's "
-            "backward pass, and the optimizer's epsilon and learning rate.",
-        )
-    found = f"the gradient of {this}'s output has {counts}"
-    if previous is None:
-        return (
-            name,
-            f"in the backward pass, at its very start: {found}. Check the loss function and the "
-            "targets.",
-        )
-    advice = "Look for an operation with an infinite slope, such as sqrt, log or a norm at 0."
-    if _HARMLESS.fullmatch(history.module_types.get(previous, "")):
-        return (
-            name,
-            f"in the backward pass, between {last} and {this}: {found}, while that of {last} was "
-            f"finite. {advice}",
-        )
+def _in_the_loss(history: History, entry: int) -> Finding:
+    message = (
+        f"The loss first was {history.scalars['loss'][entry]} {_when(history, entry)}, while all "
+        "that was recorded then was finite. Look in the loss function for a log of 0 or a mean of "
+        "nothing, as when all targets are ignored."
+    )
+    return Finding("non_finite", "error", "loss", "scalar", int(history.steps[entry]), message)
+
+
+def _spoilt_statistics(history: History, faulty: Array, entry: int) -> str:
+    """They outlast a step that is skipped, and only an evaluation shows it."""
+    spoilt = [
+        s.name
+        for s, bad in zip(history.sites, faulty[entry:].sum(axis=0), strict=True)
+        if bad and s.kind == "buffer"
+    ]
+    if not spoilt and history.mode == "train" and all(s.kind != "buffer" for s in history):
+        spoilt = [
+            site.name
+            for site, is_faulty in zip(history.sites, faulty[entry], strict=True)
+            if is_faulty
+            and site.kind == "activation"
+            and "BatchNorm" in history.module_types.get(site.name, "")
+            and site.name in history.structure.mode_layers
+        ]
+    if not spoilt or not history.skipped[entry]:
+        return ""
     return (
-        previous,
-        f"in the backward pass of {last}: the gradient of its output was finite, but {found}. "
-        f"{advice}",
+        f" The GradScaler skipped that step, but the running statistics in {listed(spoilt)} took "
+        "it in and stay spoilt, so evaluations will give NaN. Reset or restore them."
     )

@@ -2,46 +2,79 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from ...data.summary import LOWEST_MAGNITUDE, share
-from .evidence import Evidence
+from .evidence import Case, Evidence, median_size
 from .findings import Finding, Thresholds
 
 # A value under 2^low rounds to zero, and one from 2^high on is past the largest.
-_FORMATS = {"float16": (-25, 16), "float8_e4m3": (-10, 9), "float8_e5m2": (-17, 16)}
+FORMATS = {"float16": (-25, 16), "float8_e4m3": (-10, 9), "float8_e5m2": (-17, 16)}
+_FEW_BITS = 2.0**-21  # float16 keeps at most three bits of such a value
 _MASSIVE = 100
 
 
-def precision(seen: Evidence, limits: Thresholds) -> Iterator[Finding]:
+def checked_formats(formats: Iterable[str]) -> list[str]:
+    formats = [formats] if isinstance(formats, str) else list(formats)
+    if not set(formats) <= set(FORMATS):
+        raise ValueError(f"formats must be some of {', '.join(FORMATS)}, got {formats!r}")
+    return formats
+
+
+def precision(case: Case, asked: list[str]) -> Iterator[Finding]:
+    """Only of a format that the run uses, or that was asked about."""
+    about = case.history.about
+    used = [name for name in FORMATS if any(d.startswith(name) for d in about.get("dtypes", ()))]
+    for seen in (case.of("activation"), case.of("gradient")):
+        for name in dict.fromkeys(asked + used) if seen.names else ():
+            # A loss scale has kept the gradients in range, though they are recorded without it.
+            is_scaled = seen.kind == "gradient" and about.get("loss_scaling")
+            if name in asked or not is_scaled:
+                yield from _losses(seen, name, case.limits)
+    if "float16" in used and not about.get("loss_scaling") and case.of("gradient").names:
+        yield from _without_loss_scale(case.of("gradient"))
+
+
+def _losses(seen: Evidence, name: str, limits: Thresholds) -> Iterator[Finding]:
     totals = seen.total.magnitudes
-    for name in ("float16", "float8_e5m2" if seen.kind == "gradient" else "float8_e4m3"):
-        low, high = (exponent - LOWEST_MAGNITUDE for exponent in _FORMATS[name])
-        for fate, slots, least in (
-            ("overflow", slice(high, None), 0),
-            ("underflow to zero in", slice(low), limits.underflow_share),
-        ):
-            lost = share(totals[:, slots].sum(axis=1), totals.sum(axis=1))
-            if (affected := np.flatnonzero(lost > least)).size:
-                column = int(np.nanargmax(lost))
-                entry = int(seen.table[:, column].magnitudes[:, slots].any(axis=1).argmax())
-                remedy = (
-                    "a loss scale or bfloat16"
-                    if seen.kind == "gradient"
-                    else "a scale for the tensor, or bfloat16"
-                )
-                message = (
-                    f"{100 * lost[column]:.3g}% of the non-zero {seen.kind}s of "
-                    f"{seen.called(column)} would {fate} {name}. That format would need {remedy}."
-                )
-                yield seen.finding("precision", "info", column, entry, message, affected)
+    low, high = (exponent - LOWEST_MAGNITUDE for exponent in FORMATS[name])
+    remedy = "a loss scale" if seen.kind == "gradient" else "a scale for the tensor"
+    for fate, slots, least in (
+        ("overflow", slice(high, None), 0),
+        ("underflow to zero in", slice(low), limits.underflow_share),
+    ):
+        lost = share(totals[:, slots].sum(axis=1), totals.sum(axis=1))
+        if (affected := np.flatnonzero(lost > least)).size:
+            column = int(np.nanargmax(lost))
+            entry = int(seen.table[:, column].magnitudes[:, slots].any(axis=1).argmax())
+            message = (
+                f"{100 * lost[column]:.3g}% of the non-zero {seen.kind}s of {seen.called(column)} "
+                f"would {fate} {name}. That format would need {remedy}; bfloat16 would not."
+            )
+            yield seen.finding("precision", "info", column, entry, message, affected)
 
 
-def outliers(seen: Evidence, limits: Thresholds) -> Iterator[Finding]:
-    below = seen.total.magnitudes.cumsum(axis=1)
-    median = 2.0 ** ((below >= below[:, -1:] / 2).argmax(axis=1) + LOWEST_MAGNITUDE + 0.5)
+def _without_loss_scale(seen: Evidence) -> Iterator[Finding]:
+    """What has already underflowed is zero, so the sign is a crowd just above the least value."""
+    sizes, totals = median_size(seen.total), seen.total.magnitudes
+    is_float16 = totals[:, : FORMATS["float16"][0] - LOWEST_MAGNITUDE].sum(axis=1) == 0
+    if (affected := np.flatnonzero((sizes < _FEW_BITS) & is_float16)).size:
+        column = affected[0]
+        message = (
+            f"The gradients of {seen.called(column)} are being lost in float16: their median size "
+            f"is {sizes[column]:.1g}, all below 3e-08 becomes zero, and "
+            f"{np.nanmean(seen.zeros[:, column]):.0%} are zero. Use a GradScaler, or bfloat16."
+        )
+        yield seen.finding("precision", "warning", column, 0, message, affected)
+
+
+def outliers(case: Case) -> Iterator[Finding]:
+    seen, limits = case.of("activation"), case.limits
+    if not seen.names:
+        return
+    median = median_size(seen.total)
     absmax = seen.table.absmax
     # In most steps, or it is a spike.
     is_massive = (absmax >= np.maximum(_MASSIVE, limits.outlier_factor * median)) & (
@@ -58,6 +91,7 @@ def outliers(seen: Evidence, limits: Thresholds) -> Iterator[Finding]:
         yield seen.finding(
             "outliers", "info", column, int(is_massive[:, column].argmax()), message, affected
         )
+        return
 
     factors = {}
     for column, totals in enumerate(seen.channels):

@@ -10,6 +10,9 @@ from ...data.sites import shown
 from .findings import Finding, Thresholds
 
 _HAS_WEIGHTS = re.compile(r"Linear|Conv.*|Embedding|LSTM|GRU|RNN")
+# MultiheadAttention uses the weights of its out_proj without calling it.
+_NEVER_CALLED = re.compile(r"(Module|Parameter|Buffer)(Dict|List)|NonDynamicallyQuantizableLinear")
+_OFTEN_IDLE = re.compile(r"Dropout.*|DropPath|Identity|Sequential")
 
 
 def findings(history: History, limits: Thresholds) -> Iterator[Finding]:
@@ -20,20 +23,34 @@ def findings(history: History, limits: Thresholds) -> Iterator[Finding]:
 
 
 def never_ran(history: History) -> list[str]:
-    ran = {site.name for site in history}
+    ran = {site.name for site in history} | set(history.structure.without_tensors)
     modules = dict.fromkeys(
         name for name, kind in history.silent if kind in ("activation", "gradient")
     )
-    # MultiheadAttention uses the weights of its out_proj without calling it.
-    return [
-        n
-        for n in modules
-        if n not in ran and history.module_types.get(n) != "NonDynamicallyQuantizableLinear"
-    ]
+    return [name for name in modules if name not in ran and not _is_bypassed(history, name)]
+
+
+def _is_bypassed(history: History, name: str) -> bool:
+    """Whether nothing is lost: it does nothing itself, or others use its weights, or none train."""
+    if _NEVER_CALLED.fullmatch(history.module_types.get(name, "")):
+        return True
+    return bool(history) and _weights_need_nothing(history, name)
+
+
+def _weights_need_nothing(history: History, name: str) -> bool:
+    own = history.structure.parameters_of(name)
+    if (f"{name}.weight", "weight_gradient") in history:
+        return True
+    return bool(own) and all(
+        p.is_tied or p.has_gradient or p.moves or not p.trains for p in own.values()
+    )
 
 
 def _modules(history: History) -> Iterator[Finding]:
-    names = never_ran(history)
+    types = history.module_types
+    names = [
+        n for n in never_ran(history) if not (history and _OFTEN_IDLE.fullmatch(types.get(n, "")))
+    ]
     weighty = [name for name in names if _HAS_WEIGHTS.fullmatch(history.module_types.get(name, ""))]
     if names:
         name, *others = dict.fromkeys(weighty + names)
@@ -68,6 +85,7 @@ def _gradients(history: History) -> Iterator[Finding]:
         if kind == "gradient"
         and (name, "activation") in history
         and _HAS_WEIGHTS.fullmatch(history.module_types.get(name, ""))
+        and not _weights_need_nothing(history, name)
     ]
     if names:
         *others, last = names  # the cut is behind the last of them
@@ -76,8 +94,17 @@ def _gradients(history: History) -> Iterator[Finding]:
             f"No gradient reached {shown(last)}{before}. Unless that is frozen, look behind it "
             "for detach() or no_grad(), and check that backward() is called."
         )
+        is_meant_to_train = len(history.steps) > 1 and any(
+            p.is_optimized for p in history.structure.parameters_of(last).values()
+        )
         yield Finding(
-            "silent", "info", last, "gradient", int(history.steps[0]), message, tuple(others)
+            "silent",
+            "warning" if is_meant_to_train else "info",
+            last,
+            "gradient",
+            int(history.steps[0]),
+            message,
+            tuple(others),
         )
 
 

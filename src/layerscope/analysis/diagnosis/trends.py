@@ -8,7 +8,7 @@ import numpy as np
 
 from ...data.sites import shown
 from ...data.summary import Array
-from .evidence import Evidence, lasting_since
+from .evidence import Case, Evidence, lasting_since, median
 from .findings import Finding, Thresholds
 
 _RECENT = 20
@@ -22,14 +22,50 @@ _ADVICE = {
 }
 
 
-def along_depth(seen: Evidence, limits: Thresholds) -> Iterator[Finding]:
-    """A line is fitted to the logarithms of all layers, so that one odd layer is not a trend."""
+def _fitted(seen: Evidence) -> tuple[Array, Array, Array, Array]:
+    """Which sizes are known, their logarithms, and for each entry how far a fitted line rises and
+    how much of their variance it explains.
+    """
     # A mean loss spreads its gradient over a layer's elements, so for gradients the norm compares.
     sizes = seen.rms * np.sqrt(seen.table.count) if seen.kind == "gradient" else seen.rms
     known = sizes > 0
     logs, layers = np.log10(np.where(known, sizes, 1)), known.sum(axis=1)
     place = np.where(known, known.cumsum(axis=1) - (layers[:, None] + 1) / 2, 0)
-    decades = (place * logs).sum(axis=1) / np.maximum((place**2).sum(axis=1), 1) * (layers - 1)
+    slope = (place * logs).sum(axis=1) / np.maximum((place**2).sum(axis=1), 1)
+    variance = (logs**2).sum(axis=1) - logs.sum(axis=1) ** 2 / layers
+    return known, logs, slope * (layers - 1), slope**2 * (place**2).sum(axis=1) / variance
+
+
+def at_the_start(case: Case) -> Iterator[Finding]:
+    """A signal that fades steadily through the layers, before any training could have caused it."""
+    losses = case.scalar("loss")[1]
+    has_learnt = len(losses) >= 10 and np.median(losses[-5:]) < 0.7 * np.median(losses[:5])
+    for kind, factor in (("activation", 0.1), ("gradient", 0.3)):
+        whole = case.of(kind)
+        if not whole.names or whole.steps[0]:
+            continue
+        seen = Evidence(whole.history.take(whole.steps == 0), kind, False)
+        known, logs, decades, fit = _fitted(seen)
+        columns = np.flatnonzero(known[0])
+        limit = np.log10(factor * case.limits.depth_factor)
+        if len(columns) < 8 or not (decades[0] < -limit and fit[0] > 0.8):
+            continue
+        first, last = columns[0], columns[logs[0, columns].argmin()]
+        message = (
+            f"The {kind}s fade with depth from the first step on: their RMS goes from "
+            f"{seen.rms[0, first]:.2g} at {shown(seen.names[first])} to {seen.rms[0, last]:.2g} at "
+            f"{shown(seen.names[last])}. The initial weights are likely too small for this "
+            "nonlinearity; try Kaiming's initialization, residual connections or normalization."
+        )
+        start = columns[(logs[0, columns] < logs[0, first] - 1).argmax()]
+        yield seen.finding("initialization", "info" if has_learnt else "warning", start, 0, message)
+        return
+
+
+def along_depth(seen: Evidence, limits: Thresholds) -> Iterator[Finding]:
+    """A line is fitted to the logarithms of all layers, so that one odd layer is not a trend."""
+    known, logs, decades, _ = _fitted(seen)
+    layers = known.sum(axis=1)
     for code, sign in (("exploding", 1), ("vanishing", -1)):
         holds = sign * decades >= np.log10(limits.depth_factor)
         (entry,) = lasting_since(holds[:, None], layers[:, None] >= 3, limits.patience)
@@ -89,6 +125,11 @@ def over_time(seen: Evidence, limits: Thresholds) -> Iterator[Finding]:
         yield seen.finding(code, "warning", column, onsets[column], message, affected)
 
 
+def jumps(rms: Array, peak: Array, limits: Thresholds) -> Array:
+    """What every spike must be: well above the peak before it."""
+    return (rms > min(3, limits.spike_factor) * peak) & (peak > 0)
+
+
 def spikes(seen: Evidence, limits: Thresholds) -> Iterator[Finding]:
     """A value far above the site's recent median, and well above its recent peak.
 
@@ -102,12 +143,12 @@ def spikes(seen: Evidence, limits: Thresholds) -> Iterator[Finding]:
         for lag in range(1, _RECENT + 1):
             peak[lag:] = np.fmax(peak[lag:], rms[:-lag])
     has_past = (rms > 0).cumsum(axis=0) > _LEAST_PAST
-    candidates = has_past & (rms > min(3, limits.spike_factor) * peak) & (peak > 0)
+    candidates = has_past & jumps(rms, peak, limits)
     origins: dict[int, list[tuple[int, Array, float]]] = {}
     previous = -2
     for entry in np.flatnonzero(candidates.any(axis=1)).tolist():
         columns = np.flatnonzero(candidates[entry])
-        usual = np.nanmedian(rms[max(entry - _RECENT, 0) : entry, columns], axis=0)
+        usual = median(rms[max(entry - _RECENT, 0) : entry, columns])
         jumped = rms[entry, columns] > limits.spike_factor * usual
         if jumped.any() and seen.kind == "gradient":
             # One that stays within its branch is a branch that has begun to learn.
@@ -121,12 +162,20 @@ def spikes(seen: Evidence, limits: Thresholds) -> Iterator[Finding]:
             previous = entry
     for column, ((entry, affected, recent), *later) in origins.items():
         again = f", and {len(later)} more times later" if later else ""
-        message = (
-            f"The {seen.kind} of {seen.called(column)} spiked at step {seen.steps[entry]}{again}: "
-            f"its RMS was {rms[entry, column]:.3g} "
-            f"against a recent {recent:.3g}. Look at that step's batch, and consider gradient "
-            "clipping or a lower learning rate."
-        )
+        sizes = f"its RMS was {rms[entry, column]:.3g} against a recent {recent:.3g}"
+        after = rms[entry:, column][rms[entry:, column] > 0]
+        if len(after) > limits.patience and (after > 3 * recent).all():
+            message = (
+                f"The {seen.kind} of {seen.called(column)} jumped at step {seen.steps[entry]} and "
+                f"stayed there: {sizes}. One batch would not last, so look for a change in the "
+                "data, in the weights or in the code at that step."
+            )
+        else:
+            message = (
+                f"The {seen.kind} of {seen.called(column)} spiked at step {seen.steps[entry]}"
+                f"{again}: {sizes}. Look at that step's batch, and consider gradient clipping or "
+                "a lower learning rate."
+            )
         # In language models a few massive activations come and go with the text and with dropout.
         cell = seen.table[entry, column]
         is_few = cell.count >= 4096 and (cell.absmax / cell.rms) ** 2 > 0.05 * cell.count

@@ -1,0 +1,132 @@
+"""What made the first NaN or Inf, going by what feeds its site and by how many there are."""
+
+from __future__ import annotations
+
+import re
+
+from ...data.history import History
+from ...data.sites import FORWARD_KINDS, shown
+from ...data.summary import Summary
+from .evidence import listed, sources_of
+
+# Given finite values, neither these nor their backward passes give NaN.
+_HARMLESS = re.compile(
+    r"Linear|Conv.[dD]|(Leaky)?ReLU6?|GELU|SiLU|Tanh|Sigmoid|Dropout.*|Identity|Flatten|.*Pool.d|"
+    r"Embedding|(Layer|Group|RMS)Norm|BatchNorm.d"
+)
+_NEAR_FLOAT16 = 1e3
+
+
+def origin(history: History, entry: int, column: int, is_in_loss: bool) -> tuple[str, str]:
+    """The module to blame, and the rest of the sentence."""
+    (name, kind), cell = history.sites[column], history.table[entry, column]
+    found = ((cell.nans, "NaN"), (cell.infs, "Inf"))
+    counts = " and ".join(f"{n:,} {what}" for n, what in found if n)
+    counts += f" among {cell.count:,} values"
+    if kind in FORWARD_KINDS:
+        side = "input" if kind == "input" else "output"
+        story = _forward(history, entry, name, kind, cell)
+        return name, f"in the forward pass: the {side} of {shown(name)} has {counts}{story}"
+    if kind == "gradient":
+        return _backward(history, entry, column, counts, is_in_loss)
+    advice = {
+        "weight_gradient": "Check that layer's backward pass, and any term of the loss that uses "
+        "the weight directly.",
+        "buffer": "Its layer's input was too large for it, or its batch had a single value.",
+    }.get(kind, "Check the optimizer's epsilon and learning rate, and code that writes to it.")
+    known = history.structure.parameters.get(name)
+    if kind == "update" and known and known.dtype == "float16":
+        advice = "In float16 an optimizer's epsilon of 1e-8 is 0; keep the weights in float32."
+    return name, f"in the {kind.replace('_', ' ')} of {shown(name)}, which has {counts}. {advice}"
+
+
+def _forward(history: History, entry: int, name: str, kind: str, cell: Summary) -> str:
+    sources, is_known = sources_of(history, name, entry)
+    module_type = history.module_types.get(name, "")
+    fed = ""
+    if sources:
+        relation = "which feeds it" if is_known else "which ran before it"
+        fed = f", while that of {shown(sources[0])}, {relation}, was finite"
+    if kind == "input":
+        if sources:
+            return f"{fed}. Look between them for a division, log, sqrt or overflow."
+        return ". No watched layer feeds it, so look at that step's batch."
+    if weights := _faulty_weights(history, entry, name, cell):
+        return f"{fed}. The cause is in its own weights: look for what wrote it to {weights}."
+    if "Attention" in module_type and cell.nans:
+        return (
+            f"{fed}. Attention gives NaN for a query whose keys are all masked, so check the masks."
+        )
+    if (
+        cell.infs
+        and "float16" in history.about.get("dtypes", ())
+        and not cell.absmax < _NEAR_FLOAT16
+    ):
+        return (
+            f"{fed}. It has overflowed float16, which ends at 65,504; use bfloat16 or scale it "
+            "down."
+        )
+    if not sources:
+        return ". No watched layer feeds it, so look at that step's batch, and at its weights."
+    where = (
+        "between them" if _HARMLESS.fullmatch(module_type) and cell.nans else "there and in between"
+    )
+    return f"{fed}. Look {where} for a division, log, sqrt or overflow."
+
+
+def _faulty_weights(history: History, entry: int, name: str, output: Summary) -> str:
+    """Its own parameters, if they were at fault before this pass and not through its gradients."""
+    cells = history.table[entry]
+    faulty = [
+        site.name
+        for site, count in zip(history.sites, cells.nans + cells.infs, strict=True)
+        if count and site.kind == "weight"
+    ]
+    own = [weight for weight in faulty if weight.rpartition(".")[0] == name]
+    if own and len(own) == len(faulty) < sum(site.kind == "weight" for site in history):
+        return listed(own)
+    weight = f"{name}.weight".lstrip(".")
+    module_type, known = (
+        history.module_types.get(name, ""),
+        history.structure.parameters.get(weight),
+    )
+    if module_type == "Embedding":
+        return weight
+    if not (known and module_type == "Linear"):
+        return ""
+    # A bad input spoils whole rows of the output. A bad weight spoils whole columns.
+    bad, width = output.nans + output.infs, known.shape[0]
+    rows = output.count // width
+    has_finite_input = (name, "input") in history and cells.count[history.columns[name, "input"]]
+    is_columns = (
+        bad % rows == 0 and bad < output.count and (bad % width or has_finite_input or bad == rows)
+    )
+    return f"{weight} or its bias" if output.nans and is_columns else ""
+
+
+def _backward(
+    history: History, entry: int, column: int, counts: str, is_in_loss: bool
+) -> tuple[str, str]:
+    name, cells = history.sites[column].name, history.table[entry]
+    earlier = zip(history.sites[:column], cells.count, strict=False)
+    behind = [site.name for site, count in earlier if count and site.kind == "gradient"]
+    flow = history.structure.sources
+    behind = [one for one in behind if name in flow.get(one, ())] or behind
+    this, found = shown(name), f"the gradient of {shown(name)}'s output has {counts}"
+    if not behind:
+        loss = " The loss itself was not finite." if is_in_loss else ""
+        return name, (
+            f"in the backward pass, at its very start: {found}.{loss} Check the loss function and "
+            "the targets."
+        )
+    last = shown(behind[-1])
+    advice = "Look for an operation with an infinite slope, such as sqrt, log or a norm at 0."
+    if _HARMLESS.fullmatch(history.module_types.get(behind[-1], "")):
+        return name, (
+            f"in the backward pass, between {last} and {this}: {found}, while that of {last} was "
+            f"finite. {advice}"
+        )
+    return behind[-1], (
+        f"in the backward pass of {last}: the gradient of its output was finite, but {found}. "
+        f"{advice}"
+    )

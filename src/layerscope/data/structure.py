@@ -1,0 +1,135 @@
+"""How a model is built: its repeated blocks, what feeds what, and its parameters."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+BLOCK = "block"
+"""The role of a block's own output."""
+
+_NUMBERED_PART = re.compile(r"(?:[^.]*\.)*?\d+(?=\.)")
+
+
+class Parameter(NamedTuple):
+    shape: Sequence[int]
+    dtype: str
+    trains: bool
+    is_tied: bool
+    has_gradient: bool
+    """Whether it has been seen with one. False proves nothing unless `is_optimized` is known."""
+    moves: bool
+    """Whether it has been changed in place since the first step."""
+    is_optimized: bool | None
+    """Whether an optimizer holds it. It is None if no optimizer has been seen."""
+
+
+class ModeLayer(NamedTuple):
+    """A dropout or BatchNorm, which acts otherwise in eval mode."""
+
+    type: str
+    trains: bool
+    """Whether all weights in and beside it train. If not, eval mode may well be meant."""
+    odd_in: str | None = None
+    """The model's mode at a time when this layer was in the other one."""
+    odd_since: int = 0
+
+
+class Place(NamedTuple):
+    role: str
+    """The name within a block, or outside the blocks the whole name."""
+    depth: int | None
+    """The block's number among those of its stack, from 0."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Structure:
+    """
+    >>> Structure(blocks=("layers.0", "layers.1")).place("layers.1.mlp.down_proj")
+    Place(role='mlp.down_proj', depth=1)
+    """
+
+    blocks: tuple[str, ...] = ()
+    sources: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
+    """For a module, the nearest watched ones that its output is computed from, where known."""
+    parameters: Mapping[str, Parameter] = dataclasses.field(default_factory=dict)
+    mode_layers: Mapping[str, ModeLayer] = dataclasses.field(default_factory=dict)
+    without_tensors: tuple[str, ...] = ()
+    """Modules that ran, and returned no floating tensor."""
+
+    def place(self, name: str) -> Place:
+        """Where a model has several stacks, as an encoder and a decoder, a role names its stack."""
+        for end in (*(m.start() for m in re.finditer(r"[.\[]", name)), len(name)):
+            if name[:end] in self._depths:
+                stack, depth = self._depths[name[:end]]
+                return Place(f"{stack}{name[end:]}".lstrip(".") or BLOCK, depth)
+        return Place(name, None)
+
+    def roles(self, names: Iterable[str]) -> dict[str, list[str]]:
+        """The names that share each role, by depth."""
+        found = defaultdict(list)
+        for name in names:
+            role, depth = self.place(name)
+            found[role].append((depth or 0, name))
+        return {role: [name for _, name in sorted(members)] for role, members in found.items()}
+
+    def parameters_of(self, module: str) -> dict[str, Parameter]:
+        """Its own, without those of its children."""
+        return self._by_module.get(module, {})
+
+    def with_blocks_among(self, names: Iterable[str]) -> Structure:
+        """For a run that stored none, the blocks are guessed from the numbers in names."""
+        if self.blocks or self.parameters:
+            return self
+        found = dict.fromkeys(m[0] for name in names if (m := _NUMBERED_PART.match(name)))
+        return dataclasses.replace(self, blocks=tuple(found)) if len(found) > 1 else self
+
+    def to_json(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Structure:
+        return cls(
+            tuple(stored["blocks"]),
+            {name: tuple(sources) for name, sources in stored["sources"].items()},
+            {name: Parameter(tuple(p[0]), *p[1:]) for name, p in stored["parameters"].items()},
+            {name: ModeLayer(*layer) for name, layer in stored["mode_layers"].items()},
+            tuple(stored["without_tensors"]),
+        )
+
+    @cached_property
+    def _depths(self) -> dict[str, tuple[str, int]]:
+        stacks = [re.sub(r"\d+", "*", block) for block in self.blocks]
+        are_several, seen, depths = len(set(stacks)) > 1, Counter[str](), {}
+        for block, stack in zip(self.blocks, stacks, strict=True):
+            depths[block] = stack if are_several else "", seen[stack]
+            seen[stack] += 1
+        return depths
+
+    @cached_property
+    def _by_module(self) -> dict[str, dict[str, Parameter]]:
+        found: dict[str, dict[str, Parameter]] = defaultdict(dict)
+        for name, parameter in self.parameters.items():
+            found[name.rpartition(".")[0]][name] = parameter
+        return dict(found)
+
+
+UNKNOWN = Structure()
+
+
+def joined(structures: Iterable[Structure]) -> Structure:
+    """Of several ranks or moments. Where they disagree, the later holds."""
+    parts = [part for part in dict.fromkeys(structures) if part is not UNKNOWN]
+    if len(parts) < 2:
+        return parts[0] if parts else UNKNOWN
+    return Structure(
+        tuple(dict.fromkeys(block for part in parts for block in part.blocks)),
+        {name: one for part in parts for name, one in part.sources.items()},
+        {name: one for part in parts for name, one in part.parameters.items()},
+        {name: one for part in parts for name, one in part.mode_layers.items()},
+        tuple(dict.fromkeys(name for part in parts for name in part.without_tensors)),
+    )

@@ -1,0 +1,112 @@
+"""Hooks on optimizers, and what those tell without a tensor being read."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+from torch.utils.hooks import RemovableHandle
+
+from ..kernels.torch_private import never_a_compiled_frame, optimizer_steps_running, unobserved
+
+MOST_GROUPS = 64
+_FIRST_STEPS = 4  # of an optimizer, in which its parameters are looked at
+
+
+def on_steps(
+    optimizers: Sequence[Optimizer], hook: Callable[..., Any], before: bool
+) -> list[RemovableHandle]:
+    """Without optimizers, the hook is for all of them."""
+    if before:
+        own = [one.register_step_pre_hook(hook) for one in optimizers]
+        return own or [register_optimizer_step_pre_hook(hook)]
+    own = [one.register_step_post_hook(hook) for one in optimizers]
+    return own or [register_optimizer_step_post_hook(hook)]
+
+
+class Optimizers:
+    """Follows the learning rates of those that step a model. It keeps none of them alive."""
+
+    def __init__(self) -> None:
+        self.model_parameters: Collection[int] = ()
+        """By id, as the next two are."""
+        self.held: set[int] = set()
+        self.had_gradient: set[int] = set()
+        self.described: list[dict[str, Any]] = []
+        self._numbers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        self._looks: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        self._given: list[weakref.ref[Optimizer]] = []
+        self._groups = 0
+        self._rates: dict[str, float | Tensor] = {}
+
+    def attach(self, optimizers: Sequence[Optimizer]) -> list[RemovableHandle]:
+        self._given = list(map(weakref.ref, optimizers))
+        for optimizer in optimizers:
+            self._admit(optimizer)
+        return on_steps(optimizers, self._before_step, before=True)
+
+    def rates(self) -> dict[str, float | Tensor]:
+        """Those that this step used: "lr", "lr_1" and so on, through all groups in order."""
+        rates: dict[str, float | Tensor] = {}
+        if not self._looks:  # a compiled optimizer's hook does nothing
+            for optimizer in filter(None, (reference() for reference in self._given)):
+                if optimizer.state:
+                    rates |= self._rates_of(optimizer)
+        return rates | self._rates
+
+    def begin_step(self) -> None:
+        self._rates = {}
+
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if torch.compiler.is_compiling():
+            return
+        looks = self._looks[optimizer] = self._looks.get(optimizer, 0) + 1
+        if looks <= _FIRST_STEPS or looks.bit_count() == 1:
+            parameters = {id(p): p for group in optimizer.param_groups for p in group["params"]}
+            is_ours = not parameters.keys().isdisjoint(self.model_parameters)
+            if is_ours and not optimizer_steps_running():
+                self._admit(optimizer)
+            if optimizer in self._numbers:
+                self.held.update(parameters)
+                self.had_gradient.update(i for i, p in parameters.items() if p.grad is not None)
+        if optimizer in self._numbers:
+            self._rates |= self._rates_of(optimizer)
+
+    def _admit(self, optimizer: Optimizer) -> None:
+        if optimizer not in self._numbers:
+            self._numbers[optimizer] = self._groups
+            self._groups += len(optimizer.param_groups)
+            groups = [
+                {
+                    key: list(value) if isinstance(value, tuple) else value
+                    for key, value in group.items()
+                    if _is_setting(value)
+                }
+                for group in optimizer.param_groups[:8]
+            ]
+            self.described.append({"class": type(optimizer).__name__, "groups": groups})
+
+    def _rates_of(self, optimizer: Optimizer) -> dict[str, float | Tensor]:
+        rates = {}
+        for number, group in enumerate(optimizer.param_groups, self._numbers[optimizer]):
+            if (rate := group.get("lr")) is not None and number < MOST_GROUPS:
+                with unobserved():  # a scheduler changes a tensor in place
+                    copy = rate.clone() if isinstance(rate, Tensor) else float(rate)
+                rates[f"lr_{number}" if number else "lr"] = copy
+        return rates
+
+
+def _is_setting(value: Any) -> bool:
+    values = value if isinstance(value, tuple) else (value,)
+    return all(type(one) in (int, float) for one in values) or value is True
+
+
+never_a_compiled_frame(Optimizers._before_step)
