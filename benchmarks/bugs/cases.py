@@ -347,7 +347,7 @@ BUGS = [
         "no load-balancing loss",
         "Shazeer et al., Outrageously Large Neural Networks, 2017",
         ("*.mlp.gate",),
-        MIXTRAL.but(build=changed(mixtral, favour_two_experts), make_optimizer=adam()),
+        MIXTRAL.but(build=changed(mixtral, favour_two_experts)),
         {"loss": classify},
     ),
     Bug(

@@ -66,6 +66,15 @@ def _parser() -> argparse.ArgumentParser:
     command(_summary, "summary", "print each site's totals")
     diagnose = command(_diagnose, "diagnose", "say what went wrong; exit with 1 on an error")
     diagnose.add_argument("--json", action="store_true")
+    diagnose.add_argument(
+        "--format",
+        action="append",
+        default=[],
+        help="also say what float16, float8_e4m3 or float8_e5m2 would lose",
+    )
+    compare = command(_compare, "compare", "say where two runs, or two captures, part")
+    compare.add_argument("other", type=_path)
+    compare.add_argument("--json", action="store_true")
     report = command(_report, "report", "write an HTML report")
     report.add_argument("-o", "--output", type=_path, default=Path("report.html"))
     report.add_argument(
@@ -199,13 +208,25 @@ def _summary(options: argparse.Namespace) -> None:
 
 
 def _diagnose(options: argparse.Namespace) -> int:
-    findings = layerscope.diagnose(_load(options, options.run), _thresholds(options))
-    print(
-        json.dumps([dataclasses.asdict(f) for f in findings], indent=2)
-        if options.json
-        else findings
+    findings = layerscope.diagnose(
+        _load(options, options.run), _thresholds(options), formats=options.format
     )
+    _print(findings, options.json)
     return int(any(finding.severity == "error" for finding in findings))
+
+
+def _compare(options: argparse.Namespace) -> int:
+    if any(options.run.glob("*.safetensors")):
+        errors = layerscope.load_capture(options.run).errors(layerscope.load_capture(options.other))
+        _print(errors, options.json)
+        return int(any(error.max_abs != 0 for error in errors))
+    findings = layerscope.compare(_load(options, options.run), _load(options, options.other))
+    _print(findings, options.json)
+    return int(any(finding.severity != "info" for finding in findings))
+
+
+def _print(found: Sequence[Any], as_json: bool) -> None:
+    print(json.dumps([dataclasses.asdict(one) for one in found], indent=2) if as_json else found)
 
 
 def _report(options: argparse.Namespace) -> None:

@@ -87,7 +87,8 @@ def test_the_rank_is_named(tmp_path, monkeypatch):
 
 def test_precision_and_outliers_are_information():
     x = torch.cat([torch.full((300,), 1e-9), torch.ones(699), torch.tensor([1e5])])
-    findings = diagnose(history_of([{"a": x}]))
+    assert [f.code for f in diagnose(history_of([{"a": x}]))] == ["outliers"]
+    findings = diagnose(history_of([{"a": x}]), formats=["float16"])
     assert {(f.code, f.severity) for f in findings} == {("precision", "info"), ("outliers", "info")}
     assert "0.1% of the non-zero activations of a (Identity) would overflow float16" in str(
         findings

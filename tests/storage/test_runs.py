@@ -130,7 +130,7 @@ def test_a_newer_format_is_refused(tmp_path):
     written(tmp_path)
     file = next(tmp_path.iterdir())
     pq.write_table(
-        pq.read_table(file).replace_schema_metadata({"layerscope": json.dumps({"version": 2})}),
+        pq.read_table(file).replace_schema_metadata({"layerscope": json.dumps({"version": 3})}),
         file,
     )
     with pytest.raises(ValueError, match=r"format version 2.*upgrade"):

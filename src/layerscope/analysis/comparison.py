@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..data.history import History, entries
-from ..data.sites import FORWARD_KINDS, INNER_KINDS, PARAMETER_KINDS, Site, shown
+from ..data.sites import FORWARD_KINDS, INNER_KINDS, PARAMETER_KINDS, Site, is_rate, shown
 from ..data.summary import Array
 from .choice import require_records
 from .diagnosis.evidence import called, listed, median
@@ -40,12 +40,13 @@ def compare(a: History, b: History) -> list[Finding]:
         verdict = "to rounding" if (pair.excess <= 1).all() else "in their statistics"
     lacking = list(_lacking(a, b))
     if lacking and not found:
-        found = dataclasses.replace(
-            lacking[0],
-            code="diverged",
-            severity="info",
-            message=f"The sites that both runs have agree {verdict}, but their sets of sites differ.",
-        )
+        # A site that both runs watched, and that fired in one alone, is a real difference.
+        silent = [one for one in lacking if (one.name, one.kind) in (*a.silent, *b.silent)]
+        first = (silent or lacking)[0]
+        message = f"The sites in common agree {verdict}, but only one run has the "
+        message += f"{first.kind.replace('_', ' ')} of {shown(first.name)}."
+        severity = "warning" if silent else "info"
+        found = dataclasses.replace(first, code="diverged", severity=severity, message=message)
     scope = f" in steps {pair.steps[0]} to {pair.steps[-1]}: the runs agree {verdict}"
     return Findings([found, *lacking] if found else [], scope)
 
@@ -102,13 +103,16 @@ class _Pair:
         states = {run.about.get("random_state", id(run)) for run in self.runs}
         entry = int(self.known.any(axis=1).argmax())
         telling = self.known[entry] & (self.deviation[0, entry] > 0)
-        errors = self.error[entry, telling]
+        # The same data may well go into other weights.
+        has_weights = [bool(self.runs[0].structure.parameters_of(s.name)) for s in self.sites]
+        weighty = np.array(has_weights) & telling & (self.kinds == "activation")
+        errors = self.error[entry, weighty if weighty.any() else telling]
         return len(states) == 1 or not len(errors) or bool(errors[0] <= min(self.rounding, 1e-3))
 
     def _field(self, name: str) -> Array:
         return np.array(
             [
-                _whole(run, name)[np.ix_(rows, [run.columns[site] for site in self.sites])]
+                _whole(run, name)[np.ix_(rows, np.array([run.columns[s] for s in self.sites]))]
                 for run, rows in zip(self.runs, self._rows, strict=True)
             ]
         )
@@ -172,6 +176,15 @@ def _subject(pair: _Pair, column: int) -> str:
 
 def _advice(pair: _Pair, entry: int, column: int) -> str:
     name, kind = pair.sites[column]
+    flows = [run.structure.sources for run in pair.runs]
+    if kind in FORWARD_KINDS and all(name in flow for flow in flows):
+        first, second = (flow[name][:1] for flow in flows)
+        is_lacking = any((one, kind) not in run for one in (*first, *second) for run in pair.runs)
+        if first and second and first != second and is_lacking:
+            return (
+                f"It is fed by {shown(first[0])} in one run, and by {shown(second[0])} in the "
+                "other."
+            )
     if kind == "gradient":
         return "The forward pass agreed, so look at the loss and the backward pass behind it."
     if kind == "weight_gradient":
@@ -195,7 +208,7 @@ def _advice(pair: _Pair, entry: int, column: int) -> str:
 def _first_other_rate(pair: _Pair) -> Finding | None:
     found = []
     for name in pair.runs[0].scalars.keys() & pair.runs[1].scalars.keys():
-        if name.partition("_")[0] == "lr":
+        if is_rate(name):
             first, second = pair.scalars(name)
             for at in np.flatnonzero(abs(first - second) > 1e-6 * first)[:1]:
                 step = int(pair.steps[at])
@@ -211,6 +224,7 @@ def _beyond_chance(pair: _Pair) -> Finding | None:
     """In windows that double in length, a site's usual RMS against its scatter in both runs."""
     logs = np.log(np.maximum(np.where(pair.known, pair.rms, np.nan), 1e-300))
     is_judged = (pair.count.max(axis=1).min(axis=0) >= _LEAST_VALUES) & ~pair.is_vector
+    is_judged &= pair.kinds != "optimizer_state"  # it squares whatever luck the gradients had
     # Gradients follow the loss, which falls sooner or later by luck.
     limit = np.log(
         np.where(np.isin(pair.kinds, (*FORWARD_KINDS, "weight")), _REAL_FACTOR, 2 * _REAL_FACTOR)

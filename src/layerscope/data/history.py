@@ -126,7 +126,9 @@ class History(Mapping[tuple[str, str], Summary]):
         parts = self.take(sites=is_part)
         table, known = parts.table, self.structure.parameters
         count = table.count
-        sizes = [math.prod(known[name].shape) if name in known else np.inf for name, _ in parts]
+        sizes: Any = [
+            math.prod(known[name].shape) if name in known else np.inf for name, _ in parts
+        ]
         sizes = np.where((self.steps < self.last_steps)[:, None], np.minimum(count, sizes), count)
         norms = np.where(table.infs, np.inf, np.where(count, table.rms, 0) * np.sqrt(sizes))
         norm = np.where(table.nans.any(axis=1), np.nan, np.hypot.reduce(norms, axis=1))

@@ -30,6 +30,10 @@ def shown(name: str) -> str:
     return name or "(model)"
 
 
+def is_rate(scalar: str) -> bool:
+    return scalar == "lr" or (scalar.startswith("lr_") and scalar[3:].isdigit())
+
+
 def without_path(name: str) -> str:
     """The module or parameter of a site such as `rnn[1][0]` or `head.weight[exp_avg]`."""
     return name.partition("[")[0]

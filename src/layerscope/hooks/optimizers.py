@@ -72,7 +72,7 @@ class Optimizers:
         if looks <= _FIRST_STEPS or looks.bit_count() == 1:
             parameters = {id(p): p for group in optimizer.param_groups for p in group["params"]}
             is_ours = not parameters.keys().isdisjoint(self.model_parameters)
-            if is_ours and not optimizer_steps_running():
+            if is_ours and optimizer_steps_running() == 1:  # else another one steps it inside
                 self._admit(optimizer)
             if optimizer in self._numbers:
                 self.held.update(parameters)

@@ -50,7 +50,7 @@ def own_part(x: Any) -> torch.Tensor | None:
 
 
 def local_replica(x: Any) -> tuple[torch.Tensor, int] | None:
-    """If `x` is a DTensor with replicas: this rank's part, and the lowest rank that has the same."""
+    """For a DTensor with replicas: this rank's part, and the lowest rank that has the same."""
     if not is_dtensor(x) or not any(p.is_replicate() for p in x.placements):
         return None
     coordinate = x.device_mesh.get_coordinate()

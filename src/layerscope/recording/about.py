@@ -33,7 +33,7 @@ def at_start(arguments: Mapping[str, Any]) -> dict[str, Any]:
         "ranks": shards.world_size(),
         "data_parallel": isinstance(arguments["model"], torch.nn.parallel.DistributedDataParallel),
         "loss_scaling": scaler is not None and scaler.is_enabled(),
-        "random_state": hashlib.sha256(torch.get_rng_state().numpy()).hexdigest()[:12],
+        "random_state": hashlib.sha256(torch.get_rng_state().numpy().tobytes()).hexdigest()[:12],
         "versions": {"python": platform.python_version()}
         | {name: str(getattr(module, "__version__", "")) for name, module in loaded.items()},
         "watch": {k: _plain(value) for k, value in arguments.items() if k not in _NOT_SETTINGS},

@@ -58,7 +58,7 @@ class Monitor:
             self, _when_dropped, recording, hooks.handles, weakref.ref(hooks.surroundings.model)
         )
 
-    def step(self, /, **scalars: float | torch.Tensor | None) -> None:
+    def step(self, **scalars: float | torch.Tensor | None) -> None:
         """Ends the step. It never waits for the device, and does nothing after `close`.
 
         `scalars` are numbers or tensors of one element, such as `loss=loss`.

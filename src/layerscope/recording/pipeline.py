@@ -13,7 +13,7 @@ from ..data.channels import Totals, add_totals
 from ..data.checkpoints import Checkpoint, Position
 from ..data.history import MODES, History, empty_history
 from ..data.merging import merge
-from ..data.sites import Site
+from ..data.sites import Site, is_rate
 from ..data.structure import UNKNOWN
 from ..hooks.model import Watched
 from ..kernels.binning import Binning
@@ -167,7 +167,10 @@ class Pipeline:
 
 
 def _scalars_by_mode(histories: list[History]) -> list[History]:
-    """Scalars belong to the training, unless their step has only eval records."""
+    """Scalars belong to the training, unless their step has only eval records.
+
+    Learning rates come unasked, so they make no entry of their own.
+    """
     steps = {
         mode: {step for one in histories if one and one.mode == mode for step in one.steps.tolist()}
         for mode in MODES
@@ -175,6 +178,10 @@ def _scalars_by_mode(histories: list[History]) -> list[History]:
     only_eval = list(steps["eval"] - steps["train"])
     sorted_out = []
     for history in histories:
+        if history.scalar_sums:
+            given = [s[:, 1] for name, s in history.scalar_sums.items() if not is_rate(name)]
+            has_sites = np.isin(history.steps, list(steps["train"] | steps["eval"]))
+            history = history.take(np.any([has_sites, *given], axis=0))
         if history.scalar_sums and only_eval:
             is_eval = np.isin(history.steps, only_eval)
             sorted_out.append(dataclasses.replace(history.take(is_eval), mode="eval"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import secrets
 from collections.abc import Callable
 from pathlib import Path
@@ -9,9 +10,11 @@ from pathlib import Path
 from ..data.checkpoints import Checkpoint, Position
 from ..data.history import History
 from ..data.merging import merge
-from . import about_files, channel_files, parquet, rewinding
+from ..data.structure import UNKNOWN
+from . import channel_files, parquet, rewinding
 
 _FULL_FILE = 1 << 14  # sites times steps
+_DESCRIBED_EVERY = 16  # files
 
 
 class RunDirectory:
@@ -30,7 +33,6 @@ class RunDirectory:
 
     def write(self, history: History) -> None:
         if len(history.steps):
-            self._describe(history)
             self._append(history)
         if history.channels:
             name = channel_files.file_name(self._rank, history.mode, self._token)
@@ -55,6 +57,7 @@ class RunDirectory:
     def rewind(self, position: Position) -> None:
         """Rank 0 does it too for the ranks that the job no longer has."""
         self._growing, self._steps, self._token = {}, {}, secrets.token_hex(3)
+        self._description = None
         files = parquet.run_files(self._folder())
         ranks = {self._rank}
         if self._rank == 0:
@@ -67,15 +70,11 @@ class RunDirectory:
     def close(self) -> None:
         self.flush()
 
-    def _describe(self, history: History) -> None:
-        file = self._folder(about_files.FOLDER) / about_files.file_name(self._rank)
-        description = history.about, history.structure
-        if description != self._description or not file.exists():
-            about_files.write(file, *description)
-            self._description = description
-
     def _append(self, history: History) -> None:
-        folder = self._folder()
+        folder, description = self._folder(), (history.about, history.structure)
+        # The description can outweigh a file's numbers, so it is repeated only now and then.
+        if description == self._description and self._next_number % _DESCRIBED_EVERY:
+            history = dataclasses.replace(history, about={}, structure=UNKNOWN)
         if history.mode in self._growing:
             file, before = self._growing[history.mode]
             history = merge([before, history])
@@ -83,7 +82,7 @@ class RunDirectory:
             file = folder / parquet.file_name(self._rank, self._next_number, self._token)
             self._next_number += 1
         parquet.write(file, history, self._rank)
-        self._growing[history.mode] = file, history
+        self._growing[history.mode], self._description = (file, history), description
         if max(history.table.size, len(history.steps)) >= _FULL_FILE:
             del self._growing[history.mode]
         first, stop = int(history.steps[0]), int(history.last_steps[-1]) + 1

@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 
 from ..data.history import History
 from ..data.sites import Site
+from ..data.structure import UNKNOWN, Structure
 from ..data.summary import COUNTS, FAULT_RANK, HISTOGRAMS, MOMENTS, Array, blank, note_rank
 from ..data.table import Sheet, Table, as_slice, counting
 from ..files import write_atomically
@@ -78,6 +79,8 @@ def write(path: Path, history: History, rank: int) -> None:
         "replica_groups": [history.replica_groups.get(site) for site in history],
         "scalars": {name: _as_json(sums) for name, sums in history.scalar_sums.items()},
     }
+    if history.about:
+        description |= {"about": history.about, "structure": history.structure.to_json()}
     if not history.table.is_whole:
         sheets = history.table.sheets
         description["sheets"] = [[rows.tolist(), columns.tolist()] for rows, columns, _ in sheets]
@@ -181,6 +184,10 @@ def _outline(description: dict[str, Any]) -> History:
         watched=sites + tuple(map(Site._make, description["silent"])),
         module_types=description["module_types"],
         replica_groups={site: group for site, group in groups if group is not None},
+        about=description.get("about", {}),
+        structure=Structure.from_json(description["structure"])
+        if "about" in description
+        else UNKNOWN,
         scalar_sums={
             name: np.array([sums, counts], object).astype(np.float64).T
             for name, (sums, counts) in description.get("scalars", {}).items()

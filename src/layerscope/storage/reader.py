@@ -6,9 +6,9 @@ import dataclasses
 import functools
 import itertools
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -23,11 +23,12 @@ from ..data.history import (
 from ..data.merging import merged_outline
 from ..data.ranks import RankMerger
 from ..data.sites import Names, Site, chosen_sites, suggestion
+from ..data.structure import UNKNOWN, joined
 from ..data.table import Table
 from ..files import local_path
 from ..memory import memory_limit
 from ..notices import report_damage
-from . import about_files, channel_files, parquet
+from . import channel_files, parquet
 
 _AUTO_BYTES = 1 << 30
 
@@ -104,13 +105,12 @@ def load(
         merger.add_file(part, parquet.rank_of(file))
     channels = channel_files.read_run(path, rank, mode)
     kept = {site: totals for site, totals in channels.items() if site in wanted}
-    about, structure = about_files.read_run(path, rank)
     return dataclasses.replace(
         merger.result().pruned(),
         channels=kept,
         last_eval_backward=stray,
-        about=about,
-        structure=structure,
+        about=first.about,
+        structure=first.structure,
     )
 
 
@@ -130,11 +130,12 @@ def facts(path: Path) -> dict[str, object]:
         "kinds": sorted({site.kind for site in sites}),
         "bins": f"{first.table.bins} over {first.table.bins_range}",
         "scalars": list(dict.fromkeys(name for part in parts for name in part.scalar_sums)),
-        **{key: one for key, one in about_files.read_run(path, None)[0].items() if key != "ranks"},
+        **{key: one for key, one in first.about.items() if key != "ranks"},
     }
 
 
 def _outlines(folder: Path, rank: int | None) -> dict[Path, History]:
+    """The first of them describes the whole run."""
     if not folder.exists():
         raise FileNotFoundError(f"{folder} does not exist; expected the path given to watch()")
     if not folder.is_dir():
@@ -152,7 +153,9 @@ def _outlines(folder: Path, rank: int | None) -> dict[Path, History]:
         )
     outlines: dict[Path, History] = {}
     shared: dict[object, History] = {}  # thousands of files list the same sites: keep one copy
-    for _, _, file in (entry for entry in files if rank in (None, entry[0])):
+    about: Mapping[str, Any] = {}
+    structure, described_rank = UNKNOWN, None
+    for own_rank, _, file in (entry for entry in files if rank in (None, entry[0])):
         try:
             outline = parquet.read_outline(file)
         except parquet.DAMAGE as error:
@@ -165,10 +168,30 @@ def _outlines(folder: Path, rank: int | None) -> dict[Path, History]:
             watched=like.watched,
             module_types=like.module_types,
             replica_groups={},
+            about={},
+            structure=UNKNOWN,
         )
+        if outline.about and described_rank in (None, own_rank):
+            about, described_rank = _continued(about, outline.about), own_rank
+        structure = joined([structure, outline.structure])
     if not outlines:
         raise ValueError(f"every file of the run in {folder} is damaged")
+    file = next(iter(outlines))
+    outlines[file] = dataclasses.replace(outlines[file], about=about, structure=structure)
     return outlines
+
+
+def _continued(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A resumed run keeps its first start, its earlier resumes and its notes."""
+    if not earlier:
+        return later
+    return {
+        **later,
+        "started": earlier["started"],
+        "random_state": earlier["random_state"],
+        "resumed_at": sorted({*earlier["resumed_at"], *later["resumed_at"]}),
+        "notes": earlier["notes"] if later["notes"] is None else later["notes"],
+    }
 
 
 def _narrowed(outline: History, sites: set[Site], steps: Steps) -> History:

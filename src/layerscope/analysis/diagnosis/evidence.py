@@ -132,7 +132,7 @@ class Case:
         is_one = history.table.count <= (history.last_steps - history.steps + 1)[:, None]
         return {
             site
-            for site, is_single in zip(history, is_one.all(axis=0), strict=True)
+            for site, is_single in zip(history.sites, is_one.all(axis=0), strict=True)
             if site.kind in ("activation", "gradient")
             and (kind := history.module_types.get(without_path(site.name), "Loss"))
             and (is_single or site.name in history.module_types)
@@ -157,7 +157,7 @@ def sources_of(history: History, name: str, entry: int) -> tuple[list[str], bool
     """
     counts = history.table[entry].count
     recorded = [
-        s.name for s, n in zip(history, counts, strict=True) if n and s.kind in FORWARD_KINDS
+        s.name for s, n in zip(history.sites, counts, strict=True) if n and s.kind in FORWARD_KINDS
     ]
     flow, found, seen = history.structure.sources, [], {name}
     if name not in flow:

@@ -23,9 +23,9 @@ _CAUSES = [
     "saturated",
     "dead",
     "spike",
+    "initialization",
     "update_ratio",
     "odd_block",
-    "initialization",
     "attention",
     "routing",
     "non_finite",
@@ -39,7 +39,9 @@ _SOON = 20  # steps
 
 
 def folded(found: list[Finding], history: History) -> list[Finding]:
-    forward = {s.name: at for at, s in reversed(list(enumerate(history))) if s.kind == "activation"}
+    forward = {
+        s.name: at for at, s in reversed(list(enumerate(history.sites))) if s.kind == "activation"
+    }
     found = sorted(
         _with_changed_weights(found),
         key=lambda f: (
@@ -94,9 +96,16 @@ def _explains(cause: Finding, effect: Finding) -> bool:
         return False
     delay = effect.step - cause.step
     if effect.code == "loss":
-        return cause.code != "loss" and (delay <= _SOON or effect.severity == "info")
+        return cause.code != "loss" and (delay <= _SOON or "spiked" not in effect.message)
     if cause.code == "input_scale":
         return effect.code in (*_SIGNAL_FAULTS, "update_ratio", "initialization", "spike")
+    if cause.code in ("initialization", "vanishing", "dead") and "never moved" in effect.message:
+        return not cause.step and effect.severity != "info"
+    if (cause.code, effect.code) in (
+        ("initialization", "vanishing"),
+        ("exploding", "update_ratio"),
+    ):
+        return effect.step > 0 or cause.code == "initialization"
     if cause.code in _SHOCKS and 0 <= delay <= _SOON:
         effects = (
             "resume",

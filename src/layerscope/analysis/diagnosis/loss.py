@@ -50,7 +50,7 @@ def findings(case: Case) -> Iterator[Finding]:
 
 
 def first_spike(loss: Array, start: float) -> int | None:
-    """Late in a run one hard batch multiplies a small loss, so it must undo half of the progress."""
+    """One hard batch multiplies a small loss, so a spike must rise by half of the first loss."""
     for entry in np.flatnonzero(np.diff(loss, prepend=np.inf) > 0.2 * start).tolist():
         past = loss[max(entry - _RECENT, 0) : entry]
         if len(past) >= _LEAST_PAST:
@@ -73,15 +73,16 @@ def _never_falls(case: Case, steps: Array, loss: Array) -> Iterator[Finding]:
     doubt = 2 * np.sqrt(early.var() / len(early) + late.var() / len(late))
     classes = classes_of(case)
     chance = np.log(max(classes or 2, 2))
-    is_guessing = (
-        classes is not None and abs(late.mean() / chance - 1) < 0.03 + (late.mean() > chance) * 0.1
-    )
-    if early.mean() - late.mean() + doubt > 0.03 * early.mean() and not (
-        is_guessing and late.mean() - 2 * late.std() / np.sqrt(len(late)) > 0.98 * chance
-    ):
+    is_guessing = classes is not None and 0.98 < late.mean() / chance < 1.1
+    fall = early.mean() - late.mean()
+    if is_guessing and early.mean() > 1.2 * chance:
+        verdict = "ends no better than a guess"
+    elif fall + doubt < 0.03 * early.mean() or (is_guessing and fall < doubt):
+        verdict, is_guessing = "never falls", is_guessing and fall < max(doubt, 0.005 * chance)
+    else:
         return
     message = (
-        f"The loss never falls: it is {early.mean():.3g} at first and {late.mean():.3g} by step "
+        f"The loss {verdict}: it is {early.mean():.3g} at first and {late.mean():.3g} by step "
         f"{steps[-1]}"
     )
     if is_guessing:

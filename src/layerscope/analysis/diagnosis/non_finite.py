@@ -82,7 +82,7 @@ def _stuck(history: History) -> Array:
 
 
 def _excused(history: History, limits: Thresholds) -> Array:
-    """An overflow that a GradScaler skips is no fault, unless it has skipped everything for long."""
+    """An overflow that a GradScaler skips is no fault, unless it has skipped all for long."""
     stuck = _stuck(history)
     return history.skipped & ~(stuck & (stuck.sum() >= limits.skipped_steps))
 

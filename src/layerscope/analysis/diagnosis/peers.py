@@ -24,6 +24,8 @@ def odd_blocks(case: Case) -> Iterator[Finding]:
             sizes = whole[columns]
             if len(names) < _LEAST_BLOCKS or np.isnan(sizes).any():
                 continue
+            if np.ptp(seen.table.count[:, columns].max(axis=0)):  # they differ by design
+                continue
             if seen.kind == "weight" and not case.is_matrix(names[0]):
                 continue
             at = int(abs(np.log(sizes / np.median(sizes))).argmax())

@@ -160,6 +160,7 @@ def spikes(seen: Evidence, limits: Thresholds) -> Iterator[Finding]:
                     (entry, columns[jumped], usual[jumped][0])
                 )
             previous = entry
+    has_told_minor = False
     for column, ((entry, affected, recent), *later) in origins.items():
         again = f", and {len(later)} more times later" if later else ""
         sizes = f"its RMS was {rms[entry, column]:.3g} against a recent {recent:.3g}"
@@ -181,6 +182,19 @@ def spikes(seen: Evidence, limits: Thresholds) -> Iterator[Finding]:
         is_few = cell.count >= 4096 and (cell.absmax / cell.rms) ** 2 > 0.05 * cell.count
         if is_few:
             message += " A handful of values make up most of it."
-        yield seen.finding(
-            "spike", "info" if is_few else "warning", column, entry, message, affected
-        )
+        is_minor = seen.kind == "gradient" and _is_minor(seen, peak, entry, affected)
+        if not (is_minor and has_told_minor):
+            severity = "info" if is_few or is_minor else "warning"
+            yield seen.finding("spike", severity, column, entry, message, affected)
+        has_told_minor |= is_minor
+
+
+def _is_minor(seen: Evidence, peak: Array, entry: int, columns: Array) -> bool:
+    """Gradients that are still small beside the model's others grow by leaps as they wake up.
+
+    And where the loss is recorded, that shows whether a moderate spike did any harm.
+    """
+    roots = np.sqrt(seen.table.count[entry])
+    is_small = np.nanmax((seen.rms[entry] * roots)[columns]) < np.nanmax(peak[entry] * roots) / 2
+    is_small |= "loss" in seen.history.scalars
+    return bool(is_small and np.nanmax(seen.rms[entry, columns] / peak[entry, columns]) < 20)

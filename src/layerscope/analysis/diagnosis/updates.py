@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...data.sites import FROZEN, shown
+from ...data.sites import FROZEN, is_rate, shown
 from ...data.summary import Array
 from .evidence import Case, first_known, lasting_since, listed, median
 from .findings import Finding
@@ -75,7 +75,7 @@ def _standstill(case: Case) -> tuple[int, str] | None:
     """The step from which the learning rate, or every update, has all but vanished for good."""
     steps, rates = case.scalar("lr")
     for name in case.history.scalars:
-        if name.startswith("lr_") and np.array_equal(case.scalar(name)[0], steps):
+        if is_rate(name) and np.array_equal(case.scalar(name)[0], steps):
             rates = np.maximum(rates, case.scalar(name)[1])
     updates = case.of("update")
     sizes = np.fmax.reduce(updates.rms, axis=1, initial=np.nan)

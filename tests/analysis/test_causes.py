@@ -1,0 +1,114 @@
+"""Real bugs and odd but sound recipes, and that each finding gives the true cause."""
+
+import pytest
+import torch
+from torch import nn
+
+import layerscope
+from benchmarks.bugs import cases, healthy, recipes
+from benchmarks.bugs.cases import alarms
+from tests.recording.test_scalars import Forked
+
+
+@pytest.mark.parametrize("bug", cases.TUNED_ON, ids=lambda bug: bug.title)
+def test_a_reported_bug_is_found_and_placed(bug):
+    outcome = cases.outcome(bug)
+    assert outcome.alone and outcome.is_placed, outcome.findings
+
+
+@pytest.mark.parametrize("name", healthy.RECIPES)
+def test_a_sound_recipe_is_left_in_peace(name):
+    findings = layerscope.diagnose(healthy.RECIPES[name].train())
+    assert {finding.severity for finding in findings} <= {"info"} and len(findings) <= 2, findings
+
+
+def times(factor, parameter):
+    return recipes.at(30, lambda run: run.model.get_parameter(parameter).data.mul_(factor))
+
+
+@pytest.mark.parametrize("kinds", [("activation", "weight"), ("activation", "weight", "update")])
+def test_a_weight_that_grew_for_good_is_no_spike(kinds):
+    (finding,) = alarms(recipes.MLP.but(each_step=times(60, "3.weight")).train(kinds=kinds))
+    assert (finding.code, finding.name, finding.step) == ("weight_change", "3.weight", 30)
+
+
+def test_a_nan_in_a_weight_is_blamed_on_it_and_not_on_a_neighbour():
+    model = nn.Sequential(nn.Linear(4, 4), Forked())
+    with layerscope.watch(model) as monitor:
+        for step in range(3):
+            model[1].right.weight.data[0, 0] = torch.nan if step == 2 else 1
+            model(torch.randn(5, 4)).sum().backward()
+            monitor.step()
+    (finding,) = alarms(monitor.history())
+    assert "that of 0, which feeds it" in finding.message
+    assert "1.right.weight" in finding.message
+
+
+def test_a_recorded_loss_is_no_layer():
+    def loss(model, batch):
+        found = recipes.classify(model, batch)
+        monitors[0].record("loss", found * 1e-6)
+        return found
+
+    monitors = []
+    recipe = recipes.MLP.but(loss=loss, each_step=lambda run: monitors.append(run.monitor))
+    assert alarms(recipe.train()) == []
+
+
+def test_spoilt_running_statistics_are_mentioned():
+    model, scaler = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with layerscope.watch(model, scaler=scaler) as monitor:
+        for step in range(6):
+            with torch.autocast("cpu", torch.float16):
+                loss = model(torch.randn(8, 4) * (1e6 if step == 3 else 1)).float().mean()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            monitor.step()
+    assert model[1].running_var.isnan().any()
+    assert "running statistics in 1 took it in" in alarms(monitor.history())[0].message
+
+
+def test_one_block_unlike_its_peers():
+    def change(model):
+        model.model.layers[2].mlp.down_proj.weight.mul_(50)
+
+    recipe = recipes.LLAMA.but(build=recipes.changed(lambda: recipes.llama(5), change), steps=6)
+    (finding,) = alarms(recipe.train())
+    assert (finding.code, finding.name) == ("odd_block", "model.layers.2.mlp.down_proj.weight")
+
+
+def test_a_loss_spike_with_sound_layers_points_at_the_targets():
+    def each_step(run):
+        run.batch = cases.shuffled_apart if run.step == 70 else recipes.digits
+
+    (finding,) = alarms(recipes.MLP.but(each_step=each_step).train())
+    assert (finding.code, finding.step) == ("loss", 70)
+    assert "check the targets" in finding.message
+
+
+def test_findings_under_auto_use_each_sites_own_records():
+    sound = recipes.GPT.but(steps=130)
+    assert alarms(sound.train(every="auto")) == []
+
+    def each_step(run):
+        run.model[1][1].mlp[3].bias.data[0] = torch.nan if run.step == 21 else 0
+
+    first = alarms(sound.but(each_step=each_step, steps=40).train(every="auto"))[0]
+    assert (first.name, first.step) == ("1.1", 21)
+    assert "inside it were not recorded" in first.message
+
+
+@pytest.mark.parametrize("case", ["drifting", "replicas", "shards"])
+def test_replicas_that_drift(tmp_path, monkeypatch, case):
+    for rank in range(3):
+        monkeypatch.setenv("RANK", str(rank))
+        torch.manual_seed(rank if case == "shards" else 0)
+        with layerscope.watch(model := nn.Linear(9, 9), kinds="weight", path=tmp_path) as monitor:
+            for step in range(6):
+                model.weight.data += 1e-3
+                model.bias.data += 1e-3 + 1e-5 * (case == "drifting" and rank == 2 and step >= 4)
+                monitor.step()
+    found = [(f.code, f.name, f.step, f.rank) for f in alarms(layerscope.load(tmp_path))]
+    assert found == ([("replica_drift", "bias", 4, 2)] if case == "drifting" else [])
