@@ -1,5 +1,8 @@
 """Real bugs and odd but sound recipes, and that each finding gives the true cause."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch import nn
@@ -100,15 +103,28 @@ def test_findings_under_auto_use_each_sites_own_records():
     assert "inside it were not recorded" in first.message
 
 
-@pytest.mark.parametrize("case", ["drifting", "replicas", "shards"])
-def test_replicas_that_drift(tmp_path, monkeypatch, case):
-    for rank in range(3):
-        monkeypatch.setenv("RANK", str(rank))
-        torch.manual_seed(rank if case == "shards" else 0)
-        with layerscope.watch(model := nn.Linear(9, 9), kinds="weight", path=tmp_path) as monitor:
-            for step in range(6):
-                model.weight.data += 1e-3
-                model.bias.data += 1e-3 + 1e-5 * (case == "drifting" and rank == 2 and step >= 4)
-                monitor.step()
-    found = [(f.code, f.name, f.step, f.rank) for f in alarms(layerscope.load(tmp_path))]
-    assert found == ([("replica_drift", "bias", 4, 2)] if case == "drifting" else [])
+RANKS = """
+import sys, torch, layerscope
+torch.distributed.init_process_group("gloo")
+rank = torch.distributed.get_rank()
+for case in ("drifting", "replicas", "shards"):
+    torch.manual_seed(rank if case == "shards" else 0)
+    model = torch.nn.Linear(9, 9)
+    with layerscope.watch(model, kinds="weight", path=f"{sys.argv[1]}/{case}") as monitor:
+        for step in range(6):
+            model.weight.data += 1e-3
+            model.bias.data += 1e-3 + 1e-5 * (case == "drifting" and rank == 1 and step >= 4)
+            monitor.step()
+    assert bool(monitor.gather().drift) == (case != "replicas")
+torch.distributed.destroy_process_group()
+"""
+
+
+def test_replicas_that_drift(tmp_path):
+    (script := tmp_path / "ranks.py").write_text(RANKS)
+    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    subprocess.run([*launch, script, tmp_path], check=True)
+    (finding,) = alarms(layerscope.load(tmp_path / "drifting"))
+    assert (finding.code, finding.name, finding.step) == ("replica_drift", "bias", 4)
+    for case in ("replicas", "shards"):
+        assert alarms(layerscope.load(tmp_path / case)) == []

@@ -133,7 +133,7 @@ def test_a_newer_format_is_refused(tmp_path):
         pq.read_table(file).replace_schema_metadata({"layerscope": json.dumps({"version": 3})}),
         file,
     )
-    with pytest.raises(ValueError, match=r"format version 2.*upgrade"):
+    with pytest.raises(ValueError, match=r"format version 3.*upgrade"):
         layerscope.load(tmp_path)
 
 

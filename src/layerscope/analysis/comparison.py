@@ -9,7 +9,15 @@ from typing import Any
 import numpy as np
 
 from ..data.history import History, entries
-from ..data.sites import FORWARD_KINDS, INNER_KINDS, PARAMETER_KINDS, Site, is_rate, shown
+from ..data.sites import (
+    FORWARD_KINDS,
+    INNER_KINDS,
+    PARAMETER_KINDS,
+    Site,
+    is_rate,
+    shown,
+    without_path,
+)
 from ..data.summary import Array
 from .choice import require_records
 from .diagnosis.evidence import called, listed, median
@@ -138,6 +146,7 @@ def _beyond_rounding(pair: _Pair) -> Finding | None:
     parted = excess > np.maximum(_LEAP * noise, 1)[:, None]
     # A difference that one site has and the next has not, as before a norm, must be a clear one.
     spreads = (excess > 1).sum(axis=1) > pair.known.sum(axis=1) / 8
+    spreads |= noise == 0
     parted &= spreads[:, None] | (excess > _LEAP * np.maximum(noise, 1)[:, None])
     rate = _first_other_rate(pair)
     entry = int(parted.any(axis=1).argmax()) if parted.any() else None
@@ -271,7 +280,7 @@ def _lacking(a: History, b: History) -> Iterator[Finding]:
             for site in own
             if site not in other
             and site.kind in kinds
-            and (site.name not in holders or site in other.watched)
+            and (without_path(site.name) not in holders or site in other.watched)
         ]
         if sites:
             name, *others = dict.fromkeys(site.name for site in sites)

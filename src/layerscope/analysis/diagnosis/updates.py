@@ -88,8 +88,8 @@ def _standstill(case: Case) -> tuple[int, str] | None:
         peak, known = np.fmax.reduce(values), np.c_[~np.isnan(values)]
         (zero,) = lasting_since(np.c_[values == 0], known, max(_LEAST_STANDSTILL, len(at) // 50))
         (tiny,) = lasting_since(np.c_[values < peak * 1e-5], known, max(10, len(at) // 3))
-        if zero >= 0 and (peak > 0 or values is rates):
-            before = f", after a peak of {peak:.2g}" if peak else ""
+        if zero >= 0 and peak > 0:
+            before = f", after a peak of {peak:.2g}"
             return int(at[zero]), f"{what} has been exactly 0 since step {at[zero]}{before}"
         if tiny >= 0 and values is rates:
             fall = f"from {peak:.2g} to {values[tiny]:.2g} by step {at[tiny]}"
