@@ -17,6 +17,7 @@ from .inspection.capturing import capture as capture
 from .inspection.differences import Difference as Difference
 from .inspection.events import attach_hook as attach_hook
 from .inspection.graph import Graph as Graph
+from .inspection.incidents import load_incident as load_incident
 from .inspection.tracing import trace as trace
 from .inspection.values import Placeholder as Placeholder
 from .integrations.cmn_ai.callbacks import ActivationStats as ActivationStats
@@ -28,6 +29,7 @@ from .integrations.cmn_ai.stats import get_hist as get_hist
 from .integrations.cmn_ai.stats import get_min as get_min
 from .kernels.info import info as info
 from .kernels.summarize import summarize as summarize
+from .recording.alerts import TrainingFault as TrainingFault
 from .recording.monitor import Monitor as Monitor
 from .recording.watch import watch as watch
 from .storage.reader import load as load

@@ -1,6 +1,7 @@
 """Warnings. Watching never raises into the training, so this is how it reports trouble."""
 
 import logging
+import sys
 import warnings
 
 
@@ -14,6 +15,11 @@ def notify(message: str) -> None:
         warn(message)
     except RuntimeWarning as warning:
         logging.getLogger("layerscope").warning("%s", warning)
+
+
+def say(message: str) -> None:
+    """For a command that leaves the standard output to the user's script."""
+    print(f"layerscope: {message}", file=sys.stderr, flush=True)
 
 
 def first_line(error: BaseException) -> str:

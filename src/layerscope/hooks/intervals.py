@@ -23,6 +23,7 @@ class Intervals:
 
     skips_in_graphs = False
     """Whether compiled code gets a second variant, without the sites that are not due."""
+    is_automatic = False
 
     def __init__(self, interval: int) -> None:
         self.longest = interval
@@ -41,7 +42,7 @@ class Intervals:
 
 
 class _Automatic(Intervals):
-    skips_in_graphs = True
+    skips_in_graphs = is_automatic = True
     _frequent: Collection[str] = ()
 
     def of(self, site: Site) -> int:

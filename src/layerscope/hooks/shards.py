@@ -13,7 +13,9 @@ import torch.distributed as dist
 from torch import nn
 
 from ..data.sites import PARAMETER_KINDS
-from ..kernels.torch_private import is_tensor_parallel, local_shard
+from ..kernels.torch_private import default_store, is_tensor_parallel, local_shard
+
+_partial_meshes: set[Any] = set()
 
 
 def is_running() -> bool:
@@ -26,6 +28,22 @@ def rank() -> int:
 
 def world_size() -> int:
     return dist.get_world_size() if is_running() else int(os.environ.get("WORLD_SIZE", 1))
+
+
+def agreed(key: str, proposal: str) -> str:
+    """What the first rank to ask has proposed. No rank waits for another."""
+    if not is_running():
+        return proposal
+    return default_store().compare_set(f"layerscope/{key}", "", proposal).decode()
+
+
+def counted(key: str) -> int:
+    """How often any rank has asked with this key, this time included."""
+    return default_store().add(f"layerscope/count/{key}", 1) if is_running() else 1
+
+
+def has_met_partial() -> bool:
+    return bool(_partial_meshes)
 
 
 def is_dtensor(x: Any) -> bool:
@@ -41,6 +59,7 @@ def own_part(x: Any) -> torch.Tensor | None:
     if coordinate is None:
         return None
     if any(placement.is_partial() for placement in x.placements):
+        _partial_meshes.add(x.device_mesh)
         with torch.no_grad():
             x = x.redistribute(
                 placements=[Replicate() if p.is_partial() else p for p in x.placements]

@@ -185,10 +185,11 @@ def add_fields(
     capture._order[name, index]._fields.update(readers)
 
 
-def add_file(capture: Capture, path: Path) -> None:
+def add_file(capture: Capture, path: Path) -> Call:
     header = call_files.read_header(path)
     readers = {f: functools.partial(call_files.read_field, path, f) for f in header["fields"]}
     add_fields(capture, header["name"], header["index"], readers)
+    return capture._order[header["name"], header["index"]]
 
 
 def has_field(capture: Capture, name: str, index: int, field: str) -> bool:

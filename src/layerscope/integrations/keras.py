@@ -31,6 +31,7 @@ from ..inspection.calls import Capture
 from ..inspection.capturing import Keeper
 from ..recording import about
 from ..recording import watch as torch_side
+from ..recording.alerts import checked_choice
 from ..recording.monitor import Monitor
 
 __all__ = ["capture", "watch"]
@@ -50,6 +51,9 @@ def watch(model: keras.Layer, layers: Any = None, **options: Any) -> Monitor:
     settings = torch_side.Settings.among(given.arguments)
     if settings.channels is True:  # Keras keeps channels last
         settings = dataclasses.replace(settings, channels=-1)
+    alerts = checked_choice(given.arguments["alerts"])
+    if given.arguments["incidents"] is not None:
+        raise ValueError("incidents need a torch model; Keras models can have alerts alone")
     if given.arguments["only_with_grad"]:
         raise ValueError("only_with_grad needs a torch model; use monitor.paused() with Keras")
     intervals = checked_intervals(given.arguments["every"], named, keras.Layer)
@@ -58,6 +62,8 @@ def watch(model: keras.Layer, layers: Any = None, **options: Any) -> Monitor:
     recording = torch_side.new_recording(hooks.watched, intervals, Peers(None), None, settings)
     recording.describe(about.at_start(given.arguments))
     hooks.attach(recording.recorder)
+    if alerts:
+        recording.start_alerts(alerts, None)
     return Monitor(recording, hooks)
 
 

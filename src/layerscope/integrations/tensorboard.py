@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING
 
 import numpy as np
 from torch.utils.tensorboard import SummaryWriter
 
+from ..analysis.diagnosis.findings import Finding
 from ..data.history import History
+from ..recording.monitor import Monitor, on_alert
 from .dashboard import entries
-
-if TYPE_CHECKING:
-    from ..recording.monitor import Monitor
 
 __all__ = ["attach", "log"]
 
@@ -43,3 +41,9 @@ def log(history: History, writer: SummaryWriter, *, histograms: bool = True) -> 
 def attach(monitor: Monitor, writer: SummaryWriter, *, histograms: bool = True) -> None:
     """Logs while the training runs, from a background thread. Close the monitor first."""
     monitor.subscribe(functools.partial(log, writer=writer, histograms=histograms))
+    on_alert(monitor, functools.partial(_tell, writer))
+
+
+def _tell(writer: SummaryWriter, finding: Finding) -> None:
+    writer.add_text("layerscope/findings", f"    {finding}", finding.step)  # as code, not Markdown
+    writer.flush()

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import functools
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import wandb
 
+from ..analysis.diagnosis.findings import Finding
 from ..data.history import History
 from ..data.sites import Site
 from ..notices import notify
+from ..recording.monitor import Monitor, on_alert
 from .dashboard import Histogram, entries, tag_of
-
-if TYPE_CHECKING:
-    from ..recording.monitor import Monitor
 
 __all__ = ["attach", "log"]
 
@@ -59,6 +58,13 @@ def log(history: History, run: wandb.Run, *, histograms: bool = True) -> None:
 def attach(monitor: Monitor, run: wandb.Run, *, histograms: bool = True) -> None:
     """Logs while the training runs, from a background thread. Close the monitor before the run."""
     monitor.subscribe(functools.partial(log, run=run, histograms=histograms))
+    on_alert(monitor, functools.partial(_tell, run))
+
+
+def _tell(run: wandb.Run, finding: Finding) -> None:
+    level = "ERROR" if finding.severity == "error" else "WARN"
+    run.alert(f"layerscope: {finding.code} at step {finding.step}", finding.message, level)
+    run.summary[f"layerscope/findings/{finding.code}"] = str(finding)
 
 
 def _allowed_tags(history: History, histograms: bool, most: int, warn: bool) -> set[str]:

@@ -206,6 +206,16 @@ def _callers_in(file: str | None) -> list[str]:
     return names
 
 
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def forward_trace_of_current_node() -> list[str]:
+    """In a backward pass under anomaly detection: the stack at which the running node was made."""
+    node = torch._C._current_autograd_node()
+    return [] if node is None else node.metadata.get("traceback_", [])
+
+
 def flat_sharding(parameter: torch.Tensor) -> str | None:
     """The library that keeps this parameter's state in flat shards of its own, if one does."""
     if hasattr(parameter, "_fsdp_flattened"):
@@ -237,13 +247,14 @@ def overflow_flags(scaler: Any) -> list[torch.Tensor]:
     return [flag for state in states for flag in state["found_inf_per_device"].values()]
 
 
-def never_a_compiled_frame(*functions: Any) -> None:
+def never_a_compiled_frame(*functions: Any, recursive: bool = True) -> None:
     """Dynamo still inlines these into a caller that it traces, but never compiles one on its own.
 
     All sites share a hook's code, and so would share one recompile limit.
     """
     frames = torch._C._dynamo.eval_frame
-    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    within = frames._FrameAction.SKIP if recursive else frames._FrameAction.DEFAULT
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, within)
     for function in functions:
         frames.set_code_exec_strategy(function.__code__, skip)
 

@@ -54,6 +54,7 @@ class Batch:
         self.steps: list[int] = []
         self.filed = 0
         """How many of the steps have reached the sinks."""
+        self.screened = 0
 
     @property
     def is_full(self) -> bool:

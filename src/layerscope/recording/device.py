@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.summary import Array
+from ..data.summary import Array, Summary
 from ..kernels import dispatch, fallback, rows
 from ..kernels.binning import Binning
 from ..kernels.streams import StreamOrder, streams_of
@@ -25,6 +26,13 @@ from .totals import ChannelTotals, TotalsLabel
 _MAX_BATCH_STEPS = 256
 
 _captured: set[Device] = set()  # these are never freed, because a CUDA graph writes to their rows
+
+
+class Unscreened(NamedTuple):
+    device: int
+    labels: Sequence[RowLabel]
+    steps: list[int]
+    rows: Summary
 
 
 class Device:
@@ -151,6 +159,19 @@ class Device:
             return parts
 
         return Shipment([copy], read)
+
+    def ship_unscreened_steps(self) -> Shipment[Unscreened] | None:
+        """For a glance, which leaves them in the buffer."""
+        batch = self._batch
+        if batch is None or batch.screened == len(batch.steps):
+            return None
+        start, stop = batch.screened, len(batch.steps)
+        with self.order.in_turn(between_kernels=False), unobserved():
+            copy = self.streams.to_host(batch.buffer[start:stop])
+        batch.screened, steps = stop, batch.steps[start:stop]
+        return Shipment(
+            [copy], lambda words: Unscreened(id(self), batch.labels, steps, self._read(words[0]))
+        )
 
     def ship_open_step(self, step: int) -> Shipment[list[Part]]:
         with self.order.in_turn(between_kernels=True):

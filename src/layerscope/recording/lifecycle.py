@@ -16,6 +16,7 @@ from ..data.sites import Site
 from ..data.structure import Structure
 from ..hooks.listener import Source
 from ..notices import notify
+from .alerts import Alerts, Choice, KeepEvidence, TrainingFault
 from .batch import SCALAR, SKIPPED
 from .buffered import Buffered
 from .pipeline import Pipeline
@@ -32,6 +33,7 @@ class Recording:
 
     def __init__(self, recorder: Recorder, pipeline: Pipeline, run: Run | None) -> None:
         self.recorder = recorder
+        self.alerts: Alerts | None = None
         self._pipeline, self._run = pipeline, run
         self._position = Position(0)  # of the last checkpoint or rollback
         self._evaluated = 0  # how many eval values the open step held then
@@ -70,9 +72,21 @@ class Recording:
             for interval, gate in list(recorder.schedule.gates.items()):
                 if gate.on:
                     recorder.receiver(Source(SKIPPED, "train", interval)).record(flag)
+        if self.alerts:
+            self.alerts.before_step_ends()
         recorder.end_step(next_step)
         if loss_scale:
             loss_scale.end_step()
+
+    def start_alerts(self, choice: Choice, keep: KeepEvidence | None) -> None:
+        self.alerts = Alerts(choice, self.recorder, keep)
+        self._pipeline.quick_sinks.append(self.alerts)
+
+    def raise_any_fault(self, step: int) -> None:
+        """After this step has ended."""
+        if self.alerts and (finding := self.alerts.after_step(step)):
+            self.flush()
+            raise TrainingFault(finding)
 
     def subscribe(self, function: Callable[[History], object]) -> None:
         label = getattr(function, "__qualname__", "a subscriber")
@@ -95,11 +109,11 @@ class Recording:
         )
 
     def flush(self) -> None:
-        if self._pipeline.slow_sinks and not self.is_closed:
+        if (self._pipeline.slow_sinks or self.alerts) and not self.is_closed:
             with self.recorder.lock:
                 self.recorder.send_ended()
                 self._pipeline.drain()
-            for sink in list(self._pipeline.slow_sinks):
+            for sink in [*self._pipeline.quick_sinks, *self._pipeline.slow_sinks]:
                 sink.flush()
 
     def checkpoint(self) -> Position:
@@ -157,6 +171,7 @@ class Recording:
 
     def forget_parent(self) -> None:
         """A forked child goes on in memory only. The run and the subscribers are its parent's."""
+        self.alerts = self.recorder.screen = None
         self.recorder.forget_parent()
         self._pipeline.forget_parent()
         if self._run:
@@ -183,6 +198,10 @@ class Recording:
 
 def _with_open_step(ended: Totals, open_step: OpenStep, mode: str) -> Totals:
     return add_totals([ended, *(device.get(mode, {}) for device in open_step.channels)])
+
+
+def open_recordings() -> list[Recording]:
+    return [recording for recording in list(_open) if not recording.is_closed]
 
 
 def _forget_parents() -> None:

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 import torch
 
+from ..analysis.diagnosis.findings import Finding
 from ..data.history import History, check_mode, whole_number
 from ..data.sites import Site
 from ..hooks.attaching import NotCopied, remove_all
@@ -180,12 +181,13 @@ class Monitor:
             return
         given = checked_scalars({**self._given, **scalars})
         recording.claim_directory()
-        is_repeat = self._unfinished == self._schedule.step
-        self._unfinished = self._schedule.step
-        found = hooks.end_step(self._schedule.step, is_repeat)
+        step = self._schedule.step
+        is_repeat, self._unfinished = self._unfinished == step, step
+        found = hooks.end_step(step, is_repeat)
         recording.end_step(next_step, found | given)
         self._given = {}
         hooks.begin_step()
+        recording.raise_any_fault(step)
 
     def _require_open(self) -> AttachedHooks:
         if self._hooks is None or self._recording.is_closed:
@@ -216,6 +218,12 @@ def advance(monitor: Monitor, step: int, **scalars: Any) -> bool:
     if is_due:
         monitor._end_step(step, scalars)
     return is_due
+
+
+def on_alert(monitor: Monitor, listener: Callable[[Finding], object]) -> None:
+    """Does nothing unless the monitor has alerts."""
+    if monitor._recording.alerts:
+        monitor._recording.alerts.listeners.append(listener)
 
 
 def cycle(monitor: Monitor) -> int:

@@ -48,6 +48,7 @@ class Pipeline:
         self.order: dict[tuple[Site, str], None] = {}
         """Each site with its mode, in execution order."""
         self.slow_sinks: list[Buffered] = []
+        self.quick_sinks: list[Sink] = []
         self.backlog_bytes = max(history_bytes // 2, _LEAST_BACKLOG_BYTES)
         """How much may wait for each slow sink."""
         self.on_timer: Callable[[], None] = lambda: None
@@ -63,6 +64,15 @@ class Pipeline:
     def send_totals(self, shipments: Sequence[Shipment[TotalsByMode]]) -> None:
         """One for each device."""
         self._on_their_way[_Delivery(shipments, self._file_totals)] = None
+
+    def send(self, shipments: Sequence[Shipment[Any]], read: Callable[[list[Any]], None]) -> None:
+        """For `read` alone, and not for the sinks."""
+        self._on_their_way[_Delivery(shipments, read)] = None
+
+    def catch_up(self) -> None:
+        """Waits for the thread, but for no device."""
+        self.pass_on()
+        self._worker.call(lambda: None)
 
     def pass_on(self, wait: bool = False) -> None:
         """Gives the thread what has arrived. Without `wait` it never waits for a device."""
@@ -113,7 +123,7 @@ class Pipeline:
 
     def forget_parent(self) -> None:
         """In a forked child, which has neither the threads nor the devices."""
-        self.slow_sinks = []
+        self.slow_sinks, self.quick_sinks = [], []
         self._on_their_way = {}
 
     def empty(self, mode: str, sites: tuple[Site, ...] = ()) -> History:
@@ -138,7 +148,7 @@ class Pipeline:
         )
 
     def _for_each_sink(self, action: Callable[[Sink], None]) -> None:
-        sinks: list[Sink] = [self._memory, *self.slow_sinks]
+        sinks: list[Sink] = [self._memory, *self.quick_sinks, *self.slow_sinks]
         for sink in sinks:
             action(sink)
 

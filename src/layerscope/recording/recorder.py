@@ -25,7 +25,7 @@ from ..kernels.torch_private import unobserved
 from ..kernels.whole import Call, call_all
 from ..notices import first_line, notify
 from .batch import Part, RowLabel
-from .device import Device
+from .device import Device, Unscreened
 from .pipeline import Pipeline
 from .schedule import Moment, Schedule
 from .shipment import Shipment
@@ -69,6 +69,9 @@ class Recorder:
         self._devices: dict[tuple[torch.device, int], Device] = {}  # one for each interval
         self._receivers: dict[Source, SiteWriter] = {}
         self._warned: set[Site] = set()
+        self.screen: Callable[[list[Unscreened]], None] | None = None
+        """It gets every ended step's rows once, ahead of the sinks."""
+        self._all_in = range(0)
         self._ticks = 0
         self._is_fetch_due = False  # the timer was due, and could not use the devices
         self._open_pauses, self._is_stopped = 0, False
@@ -125,7 +128,7 @@ class Recorder:
             now = self.schedule.now
             self._renew_batches()
             self._go_to(
-                dataclasses.replace(now, step=next_step),
+                dataclasses.replace(now, step=next_step, all_in=self._all_in),
                 lambda device: device.ending_step(now.step) if now.is_due(device.interval) else [],
                 ends_step=True,
             )
@@ -134,6 +137,11 @@ class Recorder:
                 self._fetch_for_timer()
             self._pipeline.pass_on()
             self.pauses.end_step()
+
+    def record_all_for(self, steps: int) -> None:
+        """From the next step on, if the schedule is ours to choose."""
+        if self.schedule.can_sharpen:
+            self._all_in = range(self.schedule.step + 1, self.schedule.step + 1 + steps)
 
     def restart_at(self, step: int, rewinding: Call) -> None:
         """Drops the open step and the channel totals, together with the sinks' rollback."""
@@ -159,11 +167,40 @@ class Recorder:
     def send_ended(self, totals_too: bool = True) -> None:
         """Starts the ended steps on their way to the sinks."""
         with self.lock:
+            self.screen_ended()
             shipments = [device.ship_ended_steps() for device in self._all_devices()]
             if any(shipments):
                 self._pipeline.send_steps(list(filter(None, shipments)))
             if totals_too and self._axes:
                 self._pipeline.send_totals(self._ship_totals(open_step=False))
+
+    def screen_ended(self) -> None:
+        with self.lock:
+            if self.screen:
+                shipments = [device.ship_unscreened_steps() for device in self._all_devices()]
+                if any(shipments):
+                    self._pipeline.send(list(filter(None, shipments)), self.screen)
+
+    def pass_on_ended(self) -> None:
+        with self.lock:
+            self.send_ended(totals_too=False)
+            self._pipeline.pass_on()
+
+    def catch_up(self) -> None:
+        with self.lock:
+            self._pipeline.catch_up()
+
+    def in_background(self, work: Callable[[], None], patience: float) -> None:
+        """Does work that uses the devices on another thread than the training's, if it can."""
+        if threading.main_thread().is_alive() and self.lock.acquire(timeout=patience):
+            try:
+                if all(device.streams.prepare_thread() for device in self._all_devices()):
+                    work()
+                    self._pipeline.pass_on()
+            except Exception as error:
+                notify(f"could not fetch the latest steps in the background: {first_line(error)}")
+            finally:
+                self.lock.release()
 
     def open_step(self) -> OpenStep:
         """Waits for the devices."""
@@ -261,18 +298,11 @@ class Recorder:
 
     def _on_timer(self) -> None:
         """Steps then reach the disk even if the training hangs."""
-        if not self._pipeline.slow_sinks or not threading.main_thread().is_alive():
-            return
-        self._is_fetch_due = True
-        if self.lock.acquire(blocking=False):  # whoever holds it may be waiting for this thread
-            try:
-                if all(device.streams.prepare_thread() for device in self._all_devices()):
-                    self._fetch_for_timer()
-                    self._pipeline.pass_on()
-            except Exception as error:
-                notify(f"could not fetch the latest steps in the background: {first_line(error)}")
-            finally:
-                self.lock.release()
+        if self._pipeline.slow_sinks:
+            self._is_fetch_due = True
+            self.in_background(
+                self._fetch_for_timer, 0
+            )  # the lock's holder may wait for this thread
 
     def _fetch_for_timer(self) -> None:
         self._is_fetch_due = False

@@ -48,9 +48,11 @@ class Moment:
     """Whether a graph may be captured or warmed up in any step, so that hooks must stay awake."""
     is_asleep: bool = False
     """Whether hooks do nothing at all."""
+    all_in: range = range(0)
+    """Steps in which every site records, whatever its interval."""
 
     def is_due(self, interval: int) -> bool:
-        return self.step % interval == 0
+        return self.step % interval == 0 or self.step in self.all_in
 
     def is_on(self, interval: int) -> bool:
         return self.is_due(interval) and not (self.is_paused or self.is_asleep)
@@ -63,6 +65,7 @@ class Schedule:
         self.gates: dict[int, Gate] = {}
         self.any_gate = Gate(0, None, lambda: self.is_capturing())
         self._intervals = intervals
+        self.can_sharpen = intervals.is_automatic
         # All intervals share one switch, so that compiled code has no more than two variants.
         self._in_graphs = Switch() if intervals.skips_in_graphs else None
         self.named_in_graphs = self._in_graphs if intervals.skips_all_named else None

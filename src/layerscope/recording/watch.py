@@ -25,6 +25,7 @@ from ..hooks.shards import Peers
 from ..kernels.binning import checked_binning
 from ..kernels.dispatch import require_kernels
 from . import about
+from .alerts import Choice, checked_choice
 from .lifecycle import Recording
 from .monitor import Monitor
 from .pipeline import Pipeline
@@ -49,6 +50,9 @@ def watch(
     buffer_bytes: int = 16 << 20,
     history_bytes: int = 512 << 20,
     notes: Any = None,
+    alerts: Choice = False,
+    incidents: str | os.PathLike[str] | None = None,
+    incident_bytes: int = 256 << 20,
 ) -> Monitor:
     """Starts recording what the model's layers do. Call `step()` on the result after each step.
 
@@ -72,6 +76,11 @@ def watch(
         buffer_bytes: Device memory for ended steps, which move to the host when it is full.
         history_bytes: Host memory for the history. Past it, the oldest steps merge.
         notes: Any JSON value, such as the run's configuration, for `history.about["notes"]`.
+        alerts: True logs each new warning or error while the training runs. A function gets the
+            `Finding` instead. "raise" also raises `TrainingFault` from `step` for an error.
+        incidents: A directory. With each alert, the inputs of the step in which its fault began
+            are saved there, for `load_incident`. It turns alerts on.
+        incident_bytes: Memory for the inputs of the last steps, on their own device.
 
     >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU())
     >>> with watch(model, nn.ReLU) as monitor:
@@ -85,6 +94,11 @@ def watch(
     optimizers, loss_scale = _checked_optimizers(optimizer), _checked_scaler(scaler)
     hooks = ModelHooks(model, modules, kinds, every, only_with_grad)
     settings, description = Settings.among(arguments), about.at_start(arguments)
+    choice, inputs = checked_choice(alerts), None
+    if incidents is not None:
+        from ..inspection.recent_inputs import RecentInputs  # which brings in safetensors
+
+        inputs = RecentInputs(incidents, whole_number("incident_bytes", incident_bytes))
     recording = new_recording(
         hooks.watched, hooks.intervals, Peers(hooks.model), loss_scale, settings
     )
@@ -94,6 +108,11 @@ def watch(
         hooks.attach(
             recorder, optimizers, loss_scale is not None, recorder.follow, recording.describe
         )
+        if inputs:
+            handles = inputs.attach(model, hooks.surroundings, lambda: recorder.schedule.step)
+            hooks.handles.update({("inputs", at): handle for at, handle in enumerate(handles)})
+        if choice or inputs:
+            recording.start_alerts(choice or True, inputs.save if inputs else None)
         for device in {x.device for x in itertools.chain(model.parameters(), model.buffers())}:
             if device.type not in ("cpu", "meta"):
                 require_kernels(device)

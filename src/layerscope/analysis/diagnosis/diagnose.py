@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -66,6 +66,13 @@ def diagnose(
     limits, formats = thresholds or Thresholds(), ranges.checked_formats(formats)
     if not isinstance(limits, Thresholds):
         raise TypeError(f"thresholds must be a layerscope.Thresholds, got {limits!r}")
+    return judged(history, limits, formats)
+
+
+def judged(
+    history: History, limits: Thresholds, formats: Sequence[str] = (), since: int = 0
+) -> Findings:
+    """Sudden events before the step `since` are passed over."""
     found = list(silent.findings(history, limits))
     healthy = np.ones(len(history.steps), bool)
     with np.errstate(all="ignore"):
@@ -73,7 +80,9 @@ def diagnose(
             found.append(fault[0])
             healthy[fault[1] :] = False  # from there on, all is its consequence
         if healthy.any():
-            found += _apply_rules(Case(history.take(healthy), limits, not healthy.all()), formats)
+            found += _apply_rules(
+                Case(history.take(healthy), limits, not healthy.all(), since), formats
+            )
     return Findings(folded(found, history), _scope(history))
 
 
@@ -85,13 +94,14 @@ def _scope(history: History) -> str:
     return f" in steps {history.steps[0]} to {history.last_steps[-1]}, {history.mode} mode"
 
 
-def _apply_rules(case: Case, formats: list[str]) -> Iterator[Finding]:
+def _apply_rules(case: Case, formats: Sequence[str]) -> Iterator[Finding]:
     if case.history:
         yield from harmless_so_far(case.history, case.limits)
     for kind in ("activation", "gradient"):
         for seen in case.of(kind).schedules:
-            for rule in (trends.along_depth, trends.over_time, trends.spikes):
-                yield from rule(seen, case.limits)
+            yield from trends.along_depth(seen, case.limits)
+            yield from trends.over_time(seen, case.limits)
+            yield from trends.spikes(seen, case.limits, case.since)
     if (activations := case.of("activation")).names:
         yield from stuck.dead(activations, case.limits)
         yield from stuck.saturated(activations, case.limits)

@@ -89,8 +89,12 @@ class Evidence:
 class Case:
     """A history that is being judged, up to its first NaN."""
 
-    def __init__(self, history: History, limits: Thresholds, is_cut_short: bool) -> None:
+    def __init__(
+        self, history: History, limits: Thresholds, is_cut_short: bool, since: int
+    ) -> None:
         self.history, self.limits, self.is_cut_short = history, limits, is_cut_short
+        self.since = since
+        """Sudden events are looked for from this step on. What is earlier serves as their past."""
         self.structure = history.structure.with_blocks_among(history.module_types)
         self._kinds: dict[str, Evidence] = {}
 

@@ -11,6 +11,7 @@ from .ends import classes_of
 from .evidence import Case, called, median
 from .findings import Finding
 
+LEAST_JUMP = 1.5  # of a spike over the last few values
 _RECENT = 30
 _LEAST_PAST = 10
 _LEAST_FLAT = 50  # values
@@ -32,7 +33,7 @@ def findings(case: Case) -> Iterator[Finding]:
         yield _with_layer(
             case, steps[entry], severity, text, "Check the learning rate, and the sign of the loss."
         )
-    elif (spike := first_spike(loss, start)) is not None:
+    elif (spike := _first_spike(loss, start, steps >= case.since)) is not None:
         usual = np.median(loss[max(spike - _RECENT, 0) : spike])
         text = (
             f"The loss spiked at step {steps[spike]}: it was {loss[spike]:.3g} against a recent "
@@ -49,16 +50,16 @@ def findings(case: Case) -> Iterator[Finding]:
         yield from _never_falls(case, steps, loss)
 
 
-def first_spike(loss: Array, start: float) -> int | None:
+def _first_spike(loss: Array, start: float, is_sought: Array) -> int | None:
     """One hard batch multiplies a small loss, so a spike must rise by half of the first loss."""
-    for entry in np.flatnonzero(np.diff(loss, prepend=np.inf) > 0.2 * start).tolist():
+    for entry in np.flatnonzero(is_sought & (np.diff(loss, prepend=np.inf) > 0.2 * start)).tolist():
         past = loss[max(entry - _RECENT, 0) : entry]
         if len(past) >= _LEAST_PAST:
             usual = np.median(past)
             rise, scatter = loss[entry] - usual, 1.5 * np.median(abs(past - usual))
             if (
                 rise > max(8 * scatter, 0.5 * start)
-                and loss[entry] > 1.5 * past[-_LEAST_PAST:].max()
+                and loss[entry] > LEAST_JUMP * past[-_LEAST_PAST:].max()
             ):
                 return entry
     return None

@@ -88,7 +88,9 @@ def lost_state(case: Case) -> Iterator[Finding]:
             state.steps == state.history.last_steps
         )[:-1]
         fell = (ratio < 0.7 * decay ** np.diff(state.steps)[:, None]) & is_single[:, None]
-        for entry in np.flatnonzero(fell.mean(axis=1) > 0.3)[:1]:
+        for entry in np.flatnonzero((fell.mean(axis=1) > 0.3) & (state.steps[1:] >= case.since))[
+            :1
+        ]:
             affected, step = columns[fell[entry]], state.steps[entry + 1]
             before, after = state.mean[entry : entry + 2, affected[0]]
             resumed = any(state.steps[entry] < at <= step for at in resumes)
@@ -99,7 +101,9 @@ def lost_state(case: Case) -> Iterator[Finding]:
             )
             yield state.finding("resume", "warning", affected[0], entry + 1, message, affected)
         return
-    for entry in np.flatnonzero(np.isin(updates.steps, resumes)).tolist():
+    for entry in np.flatnonzero(
+        np.isin(updates.steps, resumes) & (updates.steps >= case.since)
+    ).tolist():
         past = updates.rms[max(entry - 5, 0) : entry]
         factors = updates.rms[entry] / median(past)
         if len(past) >= 3 and not 0.4 < (factor := float(median(factors))) < 2 and factor > 0:
@@ -117,7 +121,11 @@ def rate_jumps(case: Case) -> Iterator[Finding]:
         return
     change = abs(np.diff(np.log(rates)))
     for at in np.searchsorted(steps, case.history.about.get("resumed_at", ())):
-        if 2 <= at < len(steps) and change[at - 1] > max(np.log(1.2), 3 * change[at - 2]):
+        if (
+            2 <= at < len(steps)
+            and steps[at] >= case.since
+            and change[at - 1] > max(np.log(1.2), 3 * change[at - 2])
+        ):
             message = (
                 f"The learning rate jumped from {rates[at - 1]:.3g} to {rates[at]:.3g} at the "
                 f"resume in step {steps[at]}. Unless that is meant, the scheduler began anew: "
@@ -127,7 +135,7 @@ def rate_jumps(case: Case) -> Iterator[Finding]:
     # A warm-up rises step by step, and a restart goes no higher than the rate has been.
     peak = np.maximum.accumulate(rates)
     leaps = (rates[1:] > 20 * peak[:-1]) & (peak[:-1] > 0) & (np.arange(len(change)) >= 5)
-    for at in np.flatnonzero(leaps)[:1] + 1:
+    for at in np.flatnonzero(leaps & (steps[1:] >= case.since))[:1] + 1:
         message = (
             f"The learning rate leapt from {rates[at - 1]:.3g} to {rates[at]:.3g} at step "
             f"{steps[at]}, far above all earlier ones. Check the scheduler."

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -23,12 +23,12 @@ def checked_formats(formats: Iterable[str]) -> list[str]:
     return formats
 
 
-def precision(case: Case, asked: list[str]) -> Iterator[Finding]:
+def precision(case: Case, asked: Sequence[str]) -> Iterator[Finding]:
     """Only of a format that the run uses, or that was asked about."""
     about = case.history.about
     used = [name for name in FORMATS if any(d.startswith(name) for d in about.get("dtypes", ()))]
     for seen in (case.of("activation"), case.of("gradient")):
-        for name in dict.fromkeys(asked + used) if seen.names else ():
+        for name in dict.fromkeys([*asked, *used]) if seen.names else ():
             # A loss scale has kept the gradients in range, though they are recorded without it.
             is_scaled = seen.kind == "gradient" and about.get("loss_scaling")
             if name in asked or not is_scaled:

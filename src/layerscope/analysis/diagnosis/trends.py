@@ -130,7 +130,7 @@ def jumps(rms: Array, peak: Array, limits: Thresholds) -> Array:
     return (rms > min(3, limits.spike_factor) * peak) & (peak > 0)
 
 
-def spikes(seen: Evidence, limits: Thresholds) -> Iterator[Finding]:
+def spikes(seen: Evidence, limits: Thresholds, since: int) -> Iterator[Finding]:
     """A value far above the site's recent median, and well above its recent peak.
 
     Gradients swing widely from batch to batch late in a run, so they must top their all-time peak.
@@ -143,7 +143,7 @@ def spikes(seen: Evidence, limits: Thresholds) -> Iterator[Finding]:
         for lag in range(1, _RECENT + 1):
             peak[lag:] = np.fmax(peak[lag:], rms[:-lag])
     has_past = (rms > 0).cumsum(axis=0) > _LEAST_PAST
-    candidates = has_past & jumps(rms, peak, limits)
+    candidates = has_past & jumps(rms, peak, limits) & (seen.steps >= since)[:, None]
     origins: dict[int, list[tuple[int, Array, float]]] = {}
     previous = -2
     for entry in np.flatnonzero(candidates.any(axis=1)).tolist():

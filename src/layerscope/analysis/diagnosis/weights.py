@@ -30,7 +30,7 @@ def changed_outside(case: Case) -> Iterator[Finding]:
         is_habit = (changed.sum(axis=0) >= _HABIT) & (
             changed[:_HABIT].any(axis=0) | ~is_large.any(axis=0)
         )
-        changed &= ~is_habit
+        changed &= ~is_habit & (weights.steps[1:] >= case.since)[:, None]
         if not changed.any():
             continue
         entry = int(changed.any(axis=1).argmax())

@@ -1,0 +1,160 @@
+"""The arguments of each command."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+import layerscope
+
+from ..data.sites import KINDS, checked_kinds
+from ..files import local_path
+
+
+def new_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "layerscope", description="Reads a run, live or finished, or measures what watching costs."
+    )
+    parser.add_argument("--version", action="version", version=layerscope.__version__)
+    commands = parser.add_subparsers(required=True, metavar="command")
+
+    choice = argparse.ArgumentParser(add_help=False)
+    choice.add_argument("run", type=_path, help="the directory given to watch(path=...)")
+    choice.add_argument("--name", action="append", help="a site's name or a glob; may be repeated")
+    choice.add_argument("--kind", action="append", choices=KINDS)
+    choice.add_argument("--steps", type=_steps, metavar="START:STOP")
+    choice.add_argument("--rank", type=int, help="one rank alone; by default all are merged")
+    choice.add_argument("--mode", choices=("train", "eval"))
+    choice.add_argument("--window", type=int, help="steps that merge into one entry")
+
+    def command(name: str, text: str, on_run: bool = True) -> argparse.ArgumentParser:
+        made = commands.add_parser(
+            name, help=text, description=text, parents=[choice] if on_run else []
+        )
+        made.set_defaults(command_name=name)
+        return made
+
+    command("summary", "print each site's totals")
+    diagnose = command("diagnose", "say what went wrong; exit with 1 on an error")
+    diagnose.add_argument("--json", action="store_true")
+    diagnose.add_argument(
+        "--format",
+        action="append",
+        default=[],
+        help="also say what float16, float8_e4m3 or float8_e5m2 would lose",
+    )
+    compare = command("compare", "say where two runs, or two captures, part")
+    compare.add_argument("other", type=_path)
+    compare.add_argument("--json", action="store_true")
+    report = command("report", "write an HTML report")
+    report.add_argument("-o", "--output", type=_path, default=Path("report.html"))
+    report.add_argument(
+        "--compare", type=_path, metavar="RUN", help="a second run to show beside it"
+    )
+    for one in (diagnose, report):
+        one.add_argument("--threshold", action="append", default=[], metavar="NAME=VALUE")
+    export = command("export", "write a table, or logs for a dashboard")
+    export.add_argument(
+        "-o", "--output", type=_path, required=True, help="a file, or a directory for logs"
+    )
+    export.add_argument("--format", choices=FORMATS, help="by default the output's suffix")
+    info = command("info", "print the kernels in use, or what a run holds", on_run=False)
+    info.add_argument("run", type=_path, nargs="?")
+    _add_bench_arguments(command("bench", "measure what watching costs here", on_run=False))
+    selftest = command(
+        "selftest", "check this installation on this machine's devices", on_run=False
+    )
+    selftest.add_argument("--json", action="store_true")
+    selftest.add_argument(
+        "--compile-for",
+        action="append",
+        default=[],
+        metavar="sm_90",
+        help="only build every CUDA kernel for this architecture, with no device; may be repeated",
+    )
+    _add_run_arguments(
+        command("run", "run an unchanged script, and watch what it trains", on_run=False)
+    )
+    return parser
+
+
+def _add_run_arguments(run: argparse.ArgumentParser) -> None:
+    run.add_argument("-o", "--output", type=_path, metavar="RUN", help="by default a new directory")
+    run.add_argument(
+        "-m", dest="module", action="store_true", help="run a module, as python -m does"
+    )
+    run.add_argument("--modules", action="append", help="a name or glob; may be repeated")
+    run.add_argument(
+        "--kinds", type=_kinds, default=("activation", "gradient"), help="separated by commas"
+    )
+    run.add_argument("--every", type=_every, default="auto", metavar="N", help=_EVERY)
+    run.add_argument(
+        "--incidents", type=_path, metavar="DIRECTORY", help="save each fault's batch there"
+    )
+    run.add_argument("--stop", action="store_true", help="stop the script at the first error")
+    run.add_argument("command", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGUMENTS]")
+
+
+def _add_bench_arguments(bench: argparse.ArgumentParser) -> None:
+    bench.add_argument(
+        "workloads",
+        nargs="*",
+        metavar="WORKLOAD",
+        help="kernel, transformer, cnn or tiny (by default all), or FILE.py:FUNCTION for a "
+        "function that returns your model and a step(model)",
+    )
+    bench.add_argument("--device", help="for the built-in workloads; by default a GPU, if any")
+    bench.add_argument("--modules", action="append", help="a name or glob; by default all leaves")
+    bench.add_argument(
+        "--kinds", type=_kinds, default=("activation", "gradient"), help="separated by commas"
+    )
+    bench.add_argument("--every", type=_every, default=1, metavar="N", help=_EVERY)
+    bench.add_argument(
+        "--resolution",
+        type=float,
+        metavar="SHARE",
+        help="measure until the added time is known to this, such as 0.0025, within --seconds",
+    )
+    bench.add_argument("--channels", action="store_true", help="also with channels=True")
+    bench.add_argument("--compiled", action="store_true", help="also under torch.compile")
+    bench.add_argument("--peers", action="store_true", help="also plain torch and other tools")
+    bench.add_argument("--seconds", type=float, default=10, help="to measure each workload for")
+    bench.add_argument("--json", type=_path, metavar="FILE", help="also write the results there")
+
+
+FORMATS = ("csv", "jsonl", "parquet", "tensorboard", "wandb")
+_EVERY = "record one step in N; or auto; or intervals by glob, such as 'blocks.?=1,*=16'"
+
+
+def _kinds(text: str) -> tuple[str, ...]:
+    try:
+        return checked_kinds(text.replace(",", " ").split())
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _every(text: str) -> int | str | dict[str, int]:
+    try:
+        if "=" in text:
+            pairs = (item.rpartition("=") for item in text.split(","))
+            return {glob.strip(): int(interval) for glob, _, interval in pairs}
+        return text if text == "auto" else int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected to {_EVERY}; got {text!r}") from None
+
+
+def _path(text: str) -> Path:
+    try:
+        return local_path(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _steps(text: str) -> slice:
+    try:
+        start, stop = (int(part) if part else None for part in text.split(":"))
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"expected START:STOP, such as 100:200, got {text!r}"
+        ) from None
+    return slice(start, stop)

@@ -1,0 +1,88 @@
+"""Writes an incident's directory. docs/formats.md describes it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import re
+import secrets
+import shutil
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ..analysis.diagnosis.findings import Finding
+from ..data.history import History
+from ..storage import parquet
+from . import call_files
+from .values import Packer
+
+VERSION = 1
+DESCRIPTION = "incident.json"
+_KEPT_FIRST, _KEPT_LAST = 4, 12
+_NAME = re.compile(r"step\d+-\w+-[0-9a-f]{6}")
+
+
+class KeptCall(NamedTuple):
+    name: str
+    fields: dict[str, Any]
+    tensors: list[Tensor]
+    random_states: dict[str, Any]
+    setting: dict[str, Any]
+    events: list[Any]
+    """Once they have happened, the tensors are complete."""
+
+
+def write(
+    folder: Path, finding: Finding, history: History, calls: Sequence[KeptCall], is_whole: bool
+) -> Path:
+    """It appears at once and whole, or not at all."""
+    path = folder / f"step{finding.step:06d}-{finding.code}-{secrets.token_hex(3)}"
+    draft = path.with_name(f".{path.name}.tmp")
+    try:
+        (draft / "history").mkdir(parents=True)
+        rank = finding.rank or 0
+        parquet.write(draft / "history" / parquet.file_name(rank, 0, "incident"), history, rank)
+        seen: Counter[str] = Counter()
+        for number, call in enumerate(calls):
+            for event in call.events:
+                event.synchronize()
+            packer = Packer(lambda x: x)
+            packer.tensors += [x.cpu() for x in call.tensors]
+            fields = call.fields | {
+                "random_states": packer.pack(call.random_states),
+                "setting": packer.pack(call.setting),
+            }
+            call_files.write(draft, number, call.name, seen[call.name], fields, packer.tensors)
+            seen[call.name] += 1
+        description = {
+            "version": VERSION,
+            "finding": dataclasses.asdict(finding),
+            "has_all_calls": is_whole,
+        }
+        (draft / DESCRIPTION).write_text(json.dumps(description, indent=1), "utf-8")
+        draft.rename(path)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    _remove_surplus(folder)
+    return path
+
+
+def incidents_in(folder: Path) -> list[Path]:
+    """Oldest first."""
+    found = []
+    for path in folder.iterdir():
+        with contextlib.suppress(OSError):  # another rank may be removing it
+            if _NAME.fullmatch(path.name):
+                found.append(((path / DESCRIPTION).stat().st_mtime_ns, path))
+    return [path for _, path in sorted(found)]
+
+
+def _remove_surplus(folder: Path) -> None:
+    """The first ones are likely causes, and the last ones are the news."""
+    for path in incidents_in(folder)[_KEPT_FIRST:-_KEPT_LAST]:
+        shutil.rmtree(path, ignore_errors=True)

@@ -1,0 +1,75 @@
+"""`load_incident`: a fault, with the batch and the statistics of the step in which it began."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+from pathlib import Path
+
+from torch import nn
+
+from ..analysis.diagnosis.findings import Finding
+from ..data.history import History
+from ..files import local_path
+from ..storage.reader import load
+from . import call_files
+from .calls import Call, Capture, add_file
+from .incident_files import DESCRIPTION, VERSION, incidents_in
+from .replaying import Replay, replayed
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Incident:
+    path: Path
+    finding: Finding
+    history: History
+    """The steps around the fault, and the run's first few."""
+    calls: list[Call]
+    """The model's calls in that step, one for each micro-batch. An old step has none."""
+    has_all_calls: bool
+
+    def replay(self, model: nn.Module) -> Replay:
+        """Runs the calls again under their random state, and finds the first NaN's operation.
+
+        The model's weights, gradients, buffers and mode, and the random state, stay as they are.
+        """
+        if not self.calls:
+            raise ValueError(
+                f"the inputs of step {self.finding.step} were no longer in memory when the fault "
+                "was found, so there is nothing to replay"
+            )
+        return replayed(model, call_files.call_files(self.path), self.calls, self.finding)
+
+    def __repr__(self) -> str:
+        some = "" if self.has_all_calls else "only "
+        return f"Incident with {some}{len(self.calls)} calls, in {self.path}\n{self.finding}"
+
+
+def load_incident(path: str | os.PathLike[str]) -> Incident:
+    """Opens one incident. Given the directory that holds several, it opens the first.
+
+    >>> import torch, layerscope
+    >>> folder, model = getfixture("tmp_path"), torch.nn.Softmax(0)
+    >>> with layerscope.watch(model, incidents=folder) as monitor:
+    ...     _ = model(torch.full((2,), -torch.inf))
+    >>> load_incident(folder).replay(model).operation
+    'aten._softmax.default'
+    """
+    path = local_path(path).absolute()
+    if not (path / DESCRIPTION).is_file():
+        if not (found := incidents_in(path)):
+            raise FileNotFoundError(
+                f"{path} holds no incident; expected the directory that an alert named"
+            )
+        path = found[0]
+    description = json.loads((path / DESCRIPTION).read_bytes())
+    if description["version"] > VERSION:
+        raise ValueError(
+            f"{path} has format version {description['version']}, but this layerscope reads up to "
+            f"{VERSION}; upgrade layerscope"
+        )
+    finding = Finding(**description["finding"] | {"also": tuple(description["finding"]["also"])})
+    capture = Capture()
+    calls = [add_file(capture, file) for file in call_files.call_files(path)]
+    return Incident(path, finding, load(path / "history"), calls, description["has_all_calls"])

@@ -1,0 +1,206 @@
+"""Keeps the model's inputs of the last few steps, so that an alert can save the faulty ones."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import os
+import random
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+
+from ..analysis.diagnosis.findings import Finding
+from ..data.history import History
+from ..hooks import compiled
+from ..hooks.attaching import add_hook
+from ..hooks.selection import unwrapped
+from ..hooks.taps import Surroundings
+from ..kernels.streams import streams_of
+from ..kernels.torch_private import backward_pass_id, is_jit_tracing, never_a_compiled_frame
+from ..notices import first_line, notify
+from ..storage.claim import prepared_path
+from . import incident_files
+from .incident_files import KeptCall
+from .values import Packer
+
+_MOST_STEPS = 64  # alerts come sooner than that
+_STATE_BYTES = 32 << 10  # of one call's random states
+
+
+class RecentInputs:
+    """It has a hook on the model, and on its parts for a loop that never calls it whole."""
+
+    def __init__(self, folder: str | os.PathLike[str], budget: int) -> None:
+        self._folder, self._budget = prepared_path(folder), budget
+        self._calls: deque[tuple[int, int, KeptCall]] = deque()  # each with its step and its size
+        self._bytes = 0
+        self._incomplete = -1  # the last step of which a call is lost
+        self._called_whole = -1  # the last step in which the model was
+        self._pieces: dict[int, Tensor] = {}  # of a compiled call
+        self._has_warned = False
+
+    def attach(self, model: nn.Module, around: Surroundings, step: Callable[[], int]) -> list[Any]:
+        self._around, self._step = around, step
+        self._handles = compiled.Handles(self._route)
+        hooks = [(model, self._before_model)]
+        for name, part in _parts_of(unwrapped(model)):
+            hooks.append((part, functools.partial(self._before_part, name)))
+        options = {"before": True, "with_kwargs": True, "prepend": True}
+        return [add_hook(module, hook, **options) for module, hook in hooks]
+
+    def save(self, finding: Finding, history: History) -> str:
+        """On any thread."""
+        calls = [call for step, _, call in list(self._calls) if step == finding.step]
+        is_whole = bool(calls) and finding.step > self._incomplete
+        path = incident_files.write(self._folder, finding, history, calls, is_whole)
+        return f"{'Its batch is' if calls else 'Its statistics, but no batch, are'} saved in {path}"
+
+    def _before_model(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if not is_compiling():
+            self._called_whole = self._step()
+            return self._keep("", args, kwargs, torch.is_grad_enabled())
+        # One operator for each tensor. Its path says where the tensor stands among the arguments.
+        tensors: list[Tensor] = []
+        layout = _layout((args, kwargs), tensors)
+        for index, x in enumerate(tensors):
+            cast = torch.is_autocast_enabled(x.device.type) and torch.get_autocast_dtype(
+                x.device.type
+            )
+            path = f"{index} {len(tensors)} {cast} {layout}"
+            compiled.emit(x, self._handles, path, "input", module.training, torch.is_grad_enabled())
+
+    def _before_part(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if not is_compiling() and self._called_whole != self._step():
+            self._keep(name, args, kwargs, torch.is_grad_enabled())
+
+    def _route(self, place: compiled.Place) -> compiled.Route:
+        index, count, cast, layout = place.path.split(" ", 3)
+        shape = ast.literal_eval(layout)
+
+        def route(x: Tensor) -> None:
+            self._called_whole = self._step()
+            self._pieces[int(index)] = x.clone()  # the graph may reuse its memory at once
+            if len(self._pieces) == int(count):
+                tensors = iter([self._pieces.pop(at) for at in range(int(count))])
+                casts = {} if cast == "False" else {x.device.type: cast}
+                self._keep("", *_filled(shape, tensors), place.has_gradients, casts)
+
+        return route
+
+    def _keep(
+        self,
+        name: str,
+        args: Any,
+        kwargs: Any,
+        has_gradients: bool,
+        casts: dict[str, str] | None = None,
+    ) -> None:
+        listener, model, passes, _ = self._around
+        is_left_out = listener.any_gate.is_paused or (passes is not None and not has_gradients)
+        if is_left_out or backward_pass_id() != -1 or is_jit_tracing():
+            return
+        try:
+            call, size = self._copied(name, args, kwargs, model.training, has_gradients, casts)
+        except Exception as error:
+            self._incomplete = self._step()
+            if not self._has_warned:
+                self._has_warned = True
+                notify(f"incidents will lack some inputs: {first_line(error)}")
+            return
+        step = self._step()
+        while self._calls and self._calls[-1][0] > step:  # the run was rolled back
+            self._bytes -= self._calls.pop()[1]
+        self._make_room(size, step)
+        self._calls.append((step, size, call))
+        self._bytes += size
+
+    def _copied(
+        self,
+        name: str,
+        args: Any,
+        kwargs: Any,
+        training: bool,
+        has_gradients: bool,
+        casts: dict[str, str] | None,
+    ) -> tuple[KeptCall, int]:
+        size = _STATE_BYTES
+
+        def copy(x: Tensor) -> Tensor:
+            nonlocal size
+            size += x.numel() * x.element_size()
+            if size > self._budget:
+                raise MemoryError("one call's inputs are larger than incident_bytes")
+            if streams_of(x.device).is_capturing():
+                raise RuntimeError("a CUDA graph's inputs cannot be kept")
+            return x.clone()
+
+        packer = Packer(copy)
+        fields = {"args": packer.pack(args), "kwargs": packer.pack(kwargs)}
+        devices = {x.device for x in packer.tensors}
+        states = {
+            "python": random.getstate(),
+            "numpy": np.random.get_state(),
+            "cpu": torch.get_rng_state(),
+        }
+        for device in devices:
+            if device.type not in ("cpu", "meta"):
+                states[device.type] = torch.get_device_module(device).get_rng_state(device)
+        if casts is None:
+            kinds = {device.type for device in devices} - {"meta"}
+            casts = {
+                kind: str(torch.get_autocast_dtype(kind))
+                for kind in kinds
+                if torch.is_autocast_enabled(kind)
+            }
+        # Another thread will read the copies, on another stream.
+        events = [s.record_event() for d in devices if (s := streams_of(d).current())]
+        setting = {"training": training, "has_gradients": has_gradients, "autocast": casts}
+        return KeptCall(name, fields, packer.tensors, states, setting, events), size
+
+    def _make_room(self, size: int, step: int) -> None:
+        calls = self._calls
+        while calls and (self._bytes + size > self._budget or calls[0][0] <= step - _MOST_STEPS):
+            self._incomplete, freed, _ = calls.popleft()
+            self._bytes -= freed
+
+
+def _parts_of(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """A list of layers that is only ever called whole has none."""
+    if type(model) is nn.Sequential:
+        return
+    for name, child in model.named_children():
+        if isinstance(child, nn.ModuleList | nn.ModuleDict):
+            yield from ((f"{name}.{inner}", part) for inner, part in _parts_of(child))
+        elif not isinstance(child, torch.jit.ScriptModule) and any(
+            True for _ in child.parameters()
+        ):
+            yield name, child
+
+
+def _layout(value: Any, tensors: list[Tensor]) -> str:
+    """A Python literal with `...` for each tensor. Naming a number would fix it in the graph."""
+    if isinstance(value, Tensor):
+        tensors.append(value)
+        return "..."
+    if isinstance(value, tuple | list):
+        return "[" + ",".join([_layout(item, tensors) for item in value]) + "]"
+    if isinstance(value, Mapping):
+        return "{" + ",".join([f"{k!r}:{_layout(v, tensors)}" for k, v in value.items()]) + "}"
+    return repr(value) if isinstance(value, bool | str) else "None"
+
+
+def _filled(shape: Any, tensors: Iterator[Tensor]) -> Any:
+    if isinstance(shape, list):
+        return tuple(_filled(item, tensors) for item in shape)
+    if isinstance(shape, dict):
+        return {key: _filled(item, tensors) for key, item in shape.items()}
+    return next(tensors) if shape is ... else shape
+
+
+never_a_compiled_frame(RecentInputs._before_model, RecentInputs._before_part)

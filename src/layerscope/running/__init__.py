@@ -1,0 +1,1 @@
+"""`layerscope run`: an unchanged script, watched."""

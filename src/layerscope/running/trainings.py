@@ -1,0 +1,212 @@
+"""Watches each model that a script trains. It learns of them by wrapping a few of torch's
+functions.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import weakref
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ..hooks.selection import unwrapped
+from ..kernels.torch_private import (
+    backward_pass_id,
+    never_a_compiled_frame,
+    optimizer_steps_running,
+    unobserved,
+)
+from ..notices import first_line, say
+from ..recording.alerts import TrainingFault
+from ..recording.lifecycle import open_recordings
+from ..recording.monitor import Monitor
+from ..recording.watch import watch
+from .finding_models import leaves_of, model_holding
+
+_RECENT = 64  # backward passes, within which an optimizer that is in use has stepped
+
+
+@dataclasses.dataclass(eq=False)
+class _Training:
+    model: nn.Module
+    path: Path
+    optimizers: weakref.WeakSet[Optimizer] | None
+    """It is None where the script updates its weights by hand."""
+    monitor: Monitor | None = None
+    parameters: set[int] = dataclasses.field(default_factory=set)
+    hooks: list[Any] = dataclasses.field(default_factory=list)
+    steps: int = 0
+    backward_passes: int = -1
+    """How many the process had made when its last step ended."""
+
+
+class Trainings:
+    def __init__(self, folder: Callable[[], Path], options: Mapping[str, Any]) -> None:
+        self.runs: dict[Path, str] = {}
+        """The class of each run's model."""
+        self.script_watches = False
+        self._folder, self._options = functools.cache(folder), options
+        self._open: list[_Training] = []
+        self._scaler: Any = None
+        self._backward_passes = 0
+        self._loss: Tensor | None = None
+        self._is_loss_used = False
+        self._unscaled: Tensor | None = None
+        self._without_model: set[int] = set()
+
+    def install(self) -> None:
+        self._wrap(Optimizer, "__init__", after=self._on_optimizer)
+        self._wrap(torch.amp.GradScaler, "__init__", after=self._on_scaler)
+        self._wrap(torch.amp.GradScaler, "scale", after=self._on_scale)
+        self._wrap(torch.amp.GradScaler, "step", after=self._after_scaled_step)
+        self._wrap(torch.autograd, "backward", after=self._after_backward)
+
+    def close(self) -> None:
+        while self._open:
+            self._close(self._open[0])
+
+    def _wrap(self, owner: Any, name: str, after: Callable[..., None]) -> None:
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            if not torch.compiler.is_compiling():
+                self._guarded(after, *args, *kwargs.values())
+            return result
+
+        never_a_compiled_frame(wrapped, recursive=False)
+        setattr(owner, name, wrapped)
+
+    def _guarded(self, action: Callable[..., None], *args: Any) -> None:
+        if self.script_watches:
+            return
+        try:
+            action(*args)
+        except TrainingFault:
+            raise
+        except Exception as error:
+            say(f"could not follow the training: {first_line(error)}")
+
+    def _on_optimizer(self, optimizer: Optimizer, *settings: Any) -> None:
+        held = {id(p): None for group in optimizer.param_groups for p in group["params"]}
+        for training in [t for t in self._open if t.optimizers is not None and not t.optimizers]:
+            self._close(training)  # its optimizers are gone, and its model may be large
+        known = next((t for t in self._open if t.parameters.issuperset(held)), None)
+        model = known.model if known else model_holding(held)
+        if model is None:
+            return
+        optimizers, path = weakref.WeakSet([optimizer]), None
+        parameters = set(map(id, model.parameters()))
+        for earlier in [t for t in self._open if not t.parameters.isdisjoint(parameters)]:
+            optimizers |= earlier.optimizers or set()
+            path = path or (None if earlier.steps else earlier.path)
+            self._close(earlier)
+        self._start(_Training(model, path or self._new_path(), optimizers))
+
+    def _on_scaler(self, scaler: Any, *settings: Any) -> None:
+        if scaler.is_enabled():
+            self._scaler = scaler
+            for training in [training for training in self._open if not training.steps]:
+                self._close(training)
+                self._start(training)
+
+    def _on_scale(self, scaler: Any, loss: Any) -> None:
+        self._unscaled = loss.detach() if isinstance(loss, Tensor) else None
+
+    def _after_scaled_step(self, scaler: Any, optimizer: Any, *arguments: Any) -> None:
+        """The optimizer's own hook has not run if the scaler skipped it."""
+        self._after_step(getattr(optimizer, "optimizer", optimizer))
+
+    def _after_backward(self, tensors: Any, *arguments: Any) -> None:
+        loss = tensors if isinstance(tensors, Tensor) else next(iter(tensors))
+        if backward_pass_id() != -1 or not isinstance(loss, Tensor):  # a checkpoint's inner pass
+            return
+        self._backward_passes += 1
+        part, self._unscaled = loss.detach() if self._unscaled is None else self._unscaled, None
+        if self._is_loss_used:
+            self._loss, self._is_loss_used = None, False
+        if part.numel() == 1:
+            with unobserved():
+                part = part.reshape(()).to(torch.float32, copy=True)
+                self._loss = part if self._loss is None else self._loss + part.to(self._loss.device)
+        if not any(
+            t.optimizers and t.backward_passes > self._backward_passes - _RECENT
+            for t in self._open
+            if t.steps
+        ):
+            self._follow_updates_by_hand(loss)
+
+    def _follow_updates_by_hand(self, loss: Tensor) -> None:
+        """With no optimizer, a step is a backward pass."""
+        leaf = next((x for x in leaves_of(loss) if isinstance(x, nn.Parameter)), None)
+        if leaf is None or id(leaf) in self._without_model:
+            return
+        training = next((t for t in self._open if id(leaf) in t.parameters), None)
+        if training is None:
+            model = model_holding(dict.fromkeys(map(id, leaves_of(loss))))
+            # A wrapper may have replaced the parameters of a model that is already watched.
+            known = {id(one) for t in self._open for one in t.model.modules()}
+            if model is None or not known.isdisjoint(map(id, model.modules())):
+                return self._without_model.add(id(leaf))
+            self._start(training := _Training(model, self._new_path(), None))
+        if not training.optimizers:
+            self._end_step(training)
+
+    def _after_step(self, optimizer: Optimizer) -> None:
+        for training in list(self._open):
+            if training.optimizers and optimizer in training.optimizers:
+                self._end_step(training)
+
+    def _end_step(self, training: _Training) -> None:
+        """Optimizers that step one after the other, on the same gradients, make one step."""
+        if len(open_recordings()) > len(self._open):
+            say("the script watches its model itself, so layerscope run leaves it to that")
+            self.close()
+            self.script_watches = True
+        elif training.monitor and training.backward_passes != (self._backward_passes or None):
+            training.backward_passes, self._is_loss_used = self._backward_passes, True
+            training.steps += 1
+            training.monitor.step(loss=self._loss)
+
+    def _new_path(self) -> Path:
+        """With the underscore, pandas still reads the first run's directory as one table."""
+        number = len(self.runs) + 1
+        return self._folder() if number == 1 else self._folder() / f"_run{number}"
+
+    def _start(self, training: _Training) -> None:
+        self.runs[training.path] = type(unwrapped(training.model)).__name__
+        training.parameters = set(map(id, training.model.parameters()))
+        optimizers = list(training.optimizers or ())
+        training.monitor = watch(
+            training.model,
+            optimizer=optimizers,
+            scaler=self._scaler,
+            path=training.path,
+            **self._options,
+        )
+        self._open.append(training)
+
+        @torch.compiler.disable
+        def after_step(optimizer: Optimizer, *arguments: Any) -> None:
+            if optimizer_steps_running() <= 1:
+                self._guarded(self._after_step, optimizer)
+
+        # They come after the monitor's own hooks, which hand over this step's updates.
+        training.hooks = [optimizer.register_step_post_hook(after_step) for optimizer in optimizers]
+
+    def _close(self, training: _Training) -> None:
+        self._open.remove(training)
+        for hook in training.hooks:
+            hook.remove()
+        if training.monitor:
+            training.monitor.close()
+
+
+never_a_compiled_frame(Trainings._guarded)

@@ -1,0 +1,151 @@
+"""`layerscope run` on scripts that know nothing of it, against `python` on the same scripts."""
+
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import layerscope
+
+RUN = [sys.executable, "-m", "layerscope", "run"]
+START = """
+import os, random, sys
+assert "torch" not in sys.modules and "numpy" not in sys.modules
+import torch
+from torch import nn
+torch.manual_seed(0), random.seed(0)
+def mlp():
+    return nn.Sequential(nn.Linear(4, 16), nn.Dropout(0.1), nn.ReLU(), nn.Linear(16, 4))
+"""
+LOOP = """
+class Rows(torch.utils.data.Dataset):
+    def __len__(self):
+        return 40
+    def __getitem__(self, index):
+        return torch.randn(4) * (torch.nan if index == 26 else 1)
+
+if __name__ == "__main__":
+    print(sys.argv, sys.path[0], __file__, __name__, __spec__)
+    model = mlp()
+    optimizer = torch.optim.AdamW(model.parameters())
+    scaler = torch.amp.GradScaler("cpu")
+    loader = torch.utils.data.DataLoader(Rows(), 2, num_workers=1, multiprocessing_context="spawn")
+    for index, x in enumerate(loader):
+        loss = model(x).square().mean() / 2
+        scaler.scale(loss).backward()
+        print(loss.item())
+        if index % 2:
+            scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
+    print(random.random(), torch.rand(1).item())
+    sys.exit(7)
+"""
+
+
+def launch(folder, body, *options, arguments=(), start=START, prefix=RUN):
+    (folder / "train.py").write_text(start + body)
+    command = [*prefix, *options, "train.py", *arguments]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True)
+
+
+def test_the_script_notices_nothing_and_the_user_learns_the_batch(tmp_path):
+    given = {"arguments": ["-o", "--help", "a b"], "start": START.replace("assert", "#")}
+    plain = launch(tmp_path, LOOP, prefix=[sys.executable], **given)
+    watched = launch(tmp_path, LOOP, "-o", "out", "--incidents", "kept", **given)
+    assert (watched.returncode, watched.stdout) == (7, plain.stdout), watched.stderr
+    assert watched.stderr.count("The first NaN or Inf arose at step 6") == 2  # live, and at the end
+    assert f"{tmp_path}/out/_report.html" in watched.stderr
+    history = layerscope.load(tmp_path / "out")
+    losses = np.array(plain.stdout.splitlines()[1:21], float).reshape(10, 2).sum(axis=1)
+    np.testing.assert_allclose(history.scalars["loss"], losses, rtol=1e-6)
+    assert history.skipped.nonzero()[0].tolist() == [6]
+    replay = layerscope.load_incident(tmp_path / "kept").calls[1].args[0]
+    assert replay.isnan().sum() == 4
+    again = launch(tmp_path, LOOP, "-o", "out")
+    assert (again.returncode, again.stdout) == (2, "")
+
+
+SEVERAL = """
+maker, judge = mlp(), mlp()
+first, second = (torch.optim.SGD(one.parameters(), 0.01) for one in (maker, judge))
+for step in range(6):
+    judge(maker(torch.randn(8, 4)).detach()).mean().backward(), second.step(), second.zero_grad()
+    if step % 2:
+        judge(maker(torch.randn(8, 4))).mean().backward(), first.step(), first.zero_grad()
+del first, second
+
+encoder, decoder = mlp(), torch.compile(mlp(), backend="aot_eager")
+optimizer = torch.optim.SGD([*encoder.parameters(), *decoder.parameters()], 0.01)
+for step in range(4):
+    decoder(encoder(torch.randn(8, 4))).mean().backward(), optimizer.step(), optimizer.zero_grad()
+del optimizer
+
+by_hand = mlp()
+for step in range(5):
+    by_hand(torch.randn(8, 4)).mean().backward()
+    for p in by_hand.parameters():
+        p.data -= 0.01 * p.grad
+        p.grad = None
+1 / 0
+"""
+
+
+def test_several_trainings_and_an_exception(tmp_path):
+    result = launch(tmp_path, SEVERAL)
+    assert result.returncode == 1
+    assert 'Traceback (most recent call last):\n  File "' + str(tmp_path) in result.stderr
+    (run,) = (tmp_path / "layerscope-runs").iterdir()
+    runs = [layerscope.load(path) for path in (run, *sorted(run.glob("_run*")))]
+    assert [np.isfinite(one.scalars["loss"]).sum() for one in runs] == [3, 6, 4, 5], result.stderr
+    assert ("Sequential_2.3", "gradient") in runs[2]
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_still_ends_it_and_gets_a_report(tmp_path, number):
+    body = f"""
+model = mlp()
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+for step in range(1000):
+    model(torch.randn(8, 4)).mean().backward(), optimizer.step()
+    if step == 9:
+        os.kill(os.getpid(), {int(number)})
+"""
+    result = launch(tmp_path, body, "-o", "out")
+    assert result.returncode == -number, result.stderr
+    assert "no findings in steps 0 to 9" in result.stderr
+
+
+def test_it_says_when_there_is_nothing_to_do(tmp_path):
+    result = subprocess.run(
+        [*RUN, "-m", "json.tool", "--compact"], input="[1, 2]", capture_output=True, text=True
+    )
+    assert result.stdout == "[1,2]\n" and "found nothing to watch" in result.stderr
+    body = """
+import layerscope
+optimizer = torch.optim.SGD((model := mlp()).parameters(), 0.01)
+monitor = layerscope.watch(model)
+for step in range(3):
+    model(torch.randn(8, 4)).mean().backward(), optimizer.step(), monitor.step()
+"""
+    assert "watches its model itself" in launch(tmp_path, body).stderr
+
+
+def test_under_torchrun_ranks_share_a_run_and_do_not_repeat_each_other(tmp_path):
+    body = """
+torch.distributed.init_process_group("gloo")
+model = nn.parallel.DistributedDataParallel(mlp())
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+for step in range(60):
+    x = torch.randn(8, 4) * (torch.nan if step == 16 else 1)
+    model(x).mean().backward(), optimizer.step()
+torch.distributed.destroy_process_group()
+"""
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=3"]
+    result = launch(tmp_path, body, "--incidents", "kept", prefix=[*torchrun, *RUN[1:]])
+    assert result.returncode == 0, result.stderr
+    assert result.stderr.count("layerscope: error [non_finite]") == 1, result.stderr
+    assert "at step 16 on rank" in result.stderr
+    (run,) = (tmp_path / "layerscope-runs").iterdir()
+    assert layerscope.load(run)["3", "activation"].count[0] == 3 * 32
+    assert len(layerscope.load_incident(tmp_path / "kept").calls) == 1
