@@ -89,7 +89,8 @@ class RecentInputs:
             if len(self._pieces) == int(count):
                 tensors = iter([self._pieces.pop(at) for at in range(int(count))])
                 casts = {} if cast == "False" else {x.device.type: cast}
-                self._keep("", *_filled(shape, tensors), place.has_gradients, casts)
+                args, kwargs = _filled(shape, tensors)
+                self._keep("", args, kwargs, place.has_gradients, casts)
 
         return route
 

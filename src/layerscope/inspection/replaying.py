@@ -36,7 +36,7 @@ _FRAME = re.compile(r'File "(.*)", line (\d+), in .*\n *(.*)')
 
 @dataclasses.dataclass(frozen=True)
 class Replay:
-    """It prints as a sentence. The fields after `repeats` are None unless an operation is to blame."""
+    """It prints as a sentence. The last five fields are None unless an operation is to blame."""
 
     message: str
     repeats: bool = False
@@ -98,7 +98,7 @@ class _Watch(TorchDispatchMode):
 
 
 def _line_to_blame(stack: list[str]) -> tuple[str, ...]:
-    """The innermost of the model's own. A model made only of torch's layers has none but torch's."""
+    """The innermost of the model's own, or of torch's layers if the model has only those."""
     frames = [match.groups() for text in stack if (match := _FRAME.search(text))]
     frames = frames[next((at for at, frame in enumerate(frames) if frame[0] == __file__), 0) :]
     own = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)]

@@ -212,7 +212,7 @@ def default_store() -> Any:
 
 def forward_trace_of_current_node() -> list[str]:
     """In a backward pass under anomaly detection: the stack at which the running node was made."""
-    node = torch._C._current_autograd_node()
+    node: Any = torch._C._current_autograd_node()
     return [] if node is None else node.metadata.get("traceback_", [])
 
 

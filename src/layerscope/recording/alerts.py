@@ -156,6 +156,8 @@ class Alerts:
                     if not is_aside or finding.code in ("non_finite", "wrong_mode"):
                         assert diagnosis.window is not None
                         self._tell(finding, diagnosis.window)
+        except Exception as error:
+            notify(f"alerts could not judge some steps: {first_line(error)}")
         finally:
             self._checked = max([self._checked, *(int(part.last_steps[-1]) for part in parts)])
 

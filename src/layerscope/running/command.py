@@ -51,7 +51,8 @@ def run(options: argparse.Namespace) -> int:
         found[0].install()
 
     def finish() -> None:
-        sys.stdout.flush()
+        if not sys.stdout.closed:
+            sys.stdout.flush()
         if found:
             found[0].close()
         if int(os.environ.get("RANK", 0)) == 0 and not (found and found[0].script_watches):

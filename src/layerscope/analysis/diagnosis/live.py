@@ -50,6 +50,8 @@ class LiveDiagnosis:
         )
         # A NaN that has been told would hide all that comes after it.
         sound_past = window.take(is_new | ~has_nan)
+        if not len(sound_past.steps):
+            return []
         is_settled = is_last or len(window.steps) >= _SETTLED
         found = [
             finding

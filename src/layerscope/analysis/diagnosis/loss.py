@@ -74,7 +74,7 @@ def _never_falls(case: Case, steps: Array, loss: Array) -> Iterator[Finding]:
     doubt = 2 * np.sqrt(early.var() / len(early) + late.var() / len(late))
     classes = classes_of(case)
     chance = np.log(max(classes or 2, 2))
-    is_guessing = classes is not None and 0.98 < late.mean() / chance < 1.1
+    is_guessing = classes is not None and 0.997 < late.mean() / chance < 1.1
     fall = early.mean() - late.mean()
     if is_guessing and early.mean() > 1.2 * chance:
         verdict = "ends no better than a guess"
@@ -105,7 +105,7 @@ def _sets_its_own_targets(case: Case) -> bool:
         return False
     seen = backward.table.count[:, 0]
     made = forward.at(backward.steps, forward.table.count[:, forward.columns[backward.names[0]]])
-    return bool((made > seen).mean() > 0.5)
+    return bool((made > seen)[seen > 0].mean() > 0.5)
 
 
 def _with_layer(case: Case, step: int, severity: str, text: str, advice: str) -> Finding:

@@ -17,7 +17,7 @@ _OFTEN_IDLE = re.compile(r"Dropout.*|DropPath|Identity|Sequential")
 
 def findings(history: History, limits: Thresholds) -> Iterator[Finding]:
     yield from _modules(history)
-    if history and history.mode == "train":
+    if history and len(history.steps) and history.mode == "train":
         yield from _gradients(history)
         yield from _left_in_eval_mode(history, limits)
 
