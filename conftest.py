@@ -64,6 +64,28 @@ def run_directory(tmp_path: Path) -> Path:
     return tmp_path / "run"
 
 
+@pytest.fixture
+def transformer_history() -> layerscope.History:
+    """Four blocks with attention, and then a router among four experts."""
+
+    class Router(torch.nn.Linear):
+        def forward(self, x: torch.Tensor) -> torch.Tensor:
+            return super().forward(x).topk(2).values
+
+    blocks = [torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True) for _ in range(4)]
+    model = torch.nn.Sequential(torch.nn.Sequential(*blocks), Router(8, 4))
+    optimizer = torch.optim.AdamW(model.parameters())
+    kinds = "activation", "gradient", "weight", "weight_gradient", "update", "attention", "routing"
+    with layerscope.watch(model, kinds=kinds, optimizer=optimizer) as monitor:
+        for _ in range(6):
+            loss = model(torch.randn(4, 12, 8)).square().mean()
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            monitor.step(loss=loss)
+    return monitor.history()
+
+
 def _six_steps(path: Path | None) -> layerscope.History:
     model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Linear(8, 2))
     with layerscope.watch(model, path=path) as monitor:

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
+
 import numpy as np
 
 from ..data.history import History
-from ..data.sites import suggestion
+from ..data.routing import parts_by_router
+from ..data.sites import suggestion, without_path
 from ..data.summary import Array, Summary
+
+Name = str | type | Iterable[str | type]
 
 
 def require_history(history: History) -> None:
@@ -26,24 +31,54 @@ def require_records(history: History) -> None:
         )
 
 
-def choose(history: History, kind: str | None, name: str) -> History:
+def choose(history: History, kind: str | None, name: Name) -> History:
     """The sites of one kind: by default activations, or else the first kind that was recorded."""
     require_records(history)
     kinds = list(dict.fromkeys(site.kind for site in history))
     kind = kind or ("activation" if "activation" in kinds else kinds[0])
-    of_kind = history.select(kind=kind)
+    of_kind = without_codes(history).select(kind=kind)
     if not of_kind:
         cause = f"add it to watch(kinds=...); this history has {', '.join(kinds)}"
         if of_kind.silent:
             cause = "was backward() called, on outputs that require gradients?"
         raise ValueError(f"no {kind} was recorded: {cause}")
-    chosen = of_kind.select(name)
+    patterns = [name] if isinstance(name, str | type) else list(name)
+    chosen = of_kind.select(found for one in patterns for found in _names(of_kind, one))
     if not chosen and chosen.silent:
         raise ValueError(f"{name!r} is watched, but its {kind} never fired")
+    if not chosen and isinstance(name, type):
+        known = suggestion(name.__name__, history.module_types.values())
+        raise ValueError(f"no {kind} site is of the class {name.__name__}; {known}")
     if not chosen:
         names = (site.name for site in of_kind)
-        raise ValueError(f"no {kind} site matches {name!r}; {suggestion(name, names)}")
+        raise ValueError(f"no {kind} site matches {name!r}; {suggestion(str(name), names)}")
     return chosen
+
+
+def _names(history: History, pattern: str | type) -> list[str]:
+    if not isinstance(pattern, type):
+        return [pattern]
+    wanted = set(_family(pattern))
+    return [site.name for site in history if class_of(history, site.name) in wanted]
+
+
+def _family(base: type) -> Iterator[str]:
+    yield base.__name__
+    for subclass in type.__subclasses__(base):
+        yield from _family(subclass)
+
+
+def class_of(history: History, name: str) -> str:
+    """The class of a site's module, or of the module that holds its parameter or buffer."""
+    types, name = history.module_types, without_path(name)
+    own = types.get(name, "")
+    return own if own and "Parameter" not in own else types.get(name.rpartition(".")[0], own)
+
+
+def without_codes(history: History) -> History:
+    """The sites that count tokens by expert hold codes, whose statistics mean nothing."""
+    coded = {site for parts in parts_by_router(history.sites).values() for site in parts}
+    return history.take(sites=np.array([s not in coded for s in history])) if coded else history
 
 
 def at_most(history: History, entries: int) -> History:

@@ -106,6 +106,10 @@ class History(Mapping[tuple[str, str], Summary]):
         with np.errstate(invalid="ignore"):
             return {name: sums[:, 0] / sums[:, 1] for name, sums in self._all_sums.items()}
 
+    def has_scalar(self, name: str) -> Array:
+        """At which entries it was given, which tells a loss that is NaN from an absent one."""
+        return self._all_sums[name][:, 1] > 0
+
     @cached_property
     def tokens_per_expert(self) -> dict[str, Array]:
         """For each router, an array of entries by experts. It needs the kind `routing`."""

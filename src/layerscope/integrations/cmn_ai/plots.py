@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from matplotlib.figure import Figure
 
-from ...analysis import drawing
-from ...analysis.plots import plot_hist
+from ...analysis.figures import drawing
+from ...analysis.figures.histograms import plot_hist
 from ...data.history import History
 from ...data.summary import concatenate, share
 from .hooks import Hook

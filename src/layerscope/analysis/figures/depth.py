@@ -1,0 +1,99 @@
+"""Size against depth, at one step."""
+
+from __future__ import annotations
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from ...data.history import whole_number
+from ...data.summary import Array
+from ..arrangement import SMALL, by_role, has_roles, model_order, places
+from ..choice import Name
+from ..measures import MEANINGS, is_faulty, measure
+from . import drawing
+from .drawing import Size
+from .frame import Histories, Subject, subjects_of, title
+
+
+def plot_depth(
+    history: Histories,
+    kind: str | None = None,
+    name: Name = "*",
+    *,
+    step: int | None = None,
+    statistic: str = "rms",
+    figsize: Size | None = None,
+) -> Figure:
+    """Each site's size against its depth, by default at the first step. Crosses mark NaN or Inf.
+
+    A site that did not record at `step` shows its last record before it, as a hollow point.
+
+    >>> figure = plot_depth(getfixture("history"), "gradient", step=3)
+    >>> [text.get_text() for text in figure.axes[0].get_xticklabels()]
+    ['0', '1', '2']
+    """
+    subjects = subjects_of(history, kind, name)
+    if step is None:
+        step = max(int(s.chosen.steps[s.chosen.table.count.any(axis=1)][0]) for s in subjects)
+    step = whole_number("step", step, least=0)
+    colours = drawing.layer_colours(len(subjects))
+    if is_by_role := has_roles(subjects[0].chosen):
+        found = (role for subject in subjects for role in by_role(subject.chosen) if role)
+        roles = list(dict.fromkeys(found))
+        figure, panels = drawing.grid(len(roles), figsize, (3, 1.9))
+        figure.supxlabel("block", fontsize=10)
+        figure.supylabel(MEANINGS.get(statistic, ""), fontsize=10)
+        for axes, role in zip(panels, roles, strict=True):
+            axes.set_title(drawing.label(role, 36), fontsize=9)
+            axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
+    else:
+        figure, panels = drawing.grid(1, figsize, (8.5, 4))
+        longest = max(subjects, key=lambda subject: len(subject.names))
+        names = [longest.names[column] for column in model_order(longest.chosen)]
+        drawing.name_ticks(panels[0].xaxis, names, SMALL)
+        panels[0].tick_params(axis="x", labelrotation=90 if max(map(len, names)) > 5 else 0)
+        panels[0].set(xlabel="layer, from input to output", ylabel=MEANINGS.get(statistic))
+
+    for subject, colour in zip(subjects, colours, strict=True):
+        points = _at_step(subject, step, statistic)
+        if is_by_role:
+            depths = np.array([place.depth or 0 for place in places(subject.chosen)])
+            groups = by_role(subject.chosen)
+            for axes, role in zip(panels, roles, strict=True):
+                columns = groups.get(role, [])
+                _draw(axes, depths[columns], *(one[columns] for one in points), colour)
+        else:
+            order = model_order(subject.chosen)
+            _draw(panels[0], np.arange(len(order)), *(one[order] for one in points), colour)
+    for axes in panels:
+        drawn = np.concatenate([np.asarray(line.get_ydata()) for line in axes.lines])
+        drawing.fit_scale(axes, drawn, decades=1)
+        if axes.get_yscale() == "linear" and statistic != "mean":
+            axes.set_ylim(0, 1.1 * axes.get_ylim()[1])  # so that noise does not look like a trend
+    if len(subjects) > 1:
+        drawing.legend(figure, [subject.label for subject in subjects], colours)
+    title(figure, subjects, f"{MEANINGS[statistic]} by depth, at step {step}")
+    return figure
+
+
+def _at_step(subject: Subject, step: int, statistic: str) -> tuple[Array, Array, Array]:
+    """Each site's value, whether that is an earlier step's, and whether it had NaN or Inf."""
+    history = subject.chosen
+    first, last = history.steps[0], history.last_steps[-1]
+    if not first <= step <= last:
+        raise ValueError(f"step {step} is not in {subject.label or 'the history'}: it has {first} to {last}")
+    is_known = (history.table.count > 0) & (history.steps <= step)[:, None]
+    entries = np.where(is_known, np.arange(len(history.steps))[:, None], 0).max(axis=0)
+    cells = entries, np.arange(len(history))
+    is_old = history.last_steps[entries] < step
+    return measure(history, statistic)[cells], is_old, is_faulty(history)[cells]
+
+
+def _draw(axes: Axes, x: Array, values: Array, is_old: Array, faulty: Array, colour: Array) -> None:
+    axes.plot(x, values, color=colour, marker="o", markersize=4, linewidth=1.2)
+    axes.scatter(x[is_old], values[is_old], s=6, c="white", zorder=3)
+    drawing.mark_steps(axes, x[faulty], legend=False)
+    axes.tick_params(labelsize=8)
+    axes.grid(True, alpha=0.25)

@@ -1,0 +1,136 @@
+"""Each site's distribution by step."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import matplotlib as mpl
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import QuadMesh
+from matplotlib.colors import LogNorm
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from ...data.history import whole_number
+from ...data.summary import LOWEST_MAGNITUDE, MAGNITUDE_SLOTS, Array, Summary, share, unclamped_hist
+from ..choice import Name, at_most, needs_magnitudes
+from . import drawing
+from .drawing import Size
+from .frame import Histories, frame, subjects_of, title
+
+_SCALES = ("auto", "linear", "magnitude")
+_LEAST_SHARE = 1e-4
+
+
+def plot_hist(
+    history: Histories,
+    kind: str | None = None,
+    name: Name = "*",
+    *,
+    scale: str = "auto",
+    max_panels: int = 48,
+    figsize: Size | None = None,
+) -> Figure:
+    """A heat map for each site: the share of its values in each bin, by step.
+
+    `scale` is "linear", "magnitude", or "auto" for magnitudes wherever linear bins would say
+    nothing. Of more than `max_panels` sites an even sample is drawn, and the title says so.
+
+    >>> plot_hist(getfixture("history"), name="1").axes[0].get_title()
+    '1 (ReLU)'
+    """
+    if scale not in _SCALES:
+        raise ValueError(f"scale must be one of {', '.join(_SCALES)}, got {scale!r}")
+    subjects = subjects_of(history, kind, name)
+    runs = [at_most(subject.chosen, 400) for subject in subjects]
+    known = list(dict.fromkeys(site for run in runs for site in run))
+    most = whole_number("max_panels", max_panels)
+    if is_several := len(runs) > 1:  # each site then takes a whole row
+        most = max(min(most // len(runs), 12), 1)
+    sites = [known[index] for index in drawing.spread(len(known), most)]
+    summaries = {site: [run[site] for run in runs if site in run] for site in sites}
+    are_bins_alike = len({(run.table.bins, run.table.bins_range) for run in runs}) == 1
+    if scale == "linear" and not are_bins_alike:
+        raise ValueError("these histories have different bins; pass scale='magnitude'")
+    logarithmic = {
+        site: scale == "magnitude"
+        or (scale == "auto" and (not are_bins_alike or any(map(needs_magnitudes, summaries[site]))))
+        for site in sites
+    }
+    windows = {  # panels on the same scale share their limits
+        which: _occupied(
+            [one for site in sites if logarithmic[site] == which for one in summaries[site]], which
+        )
+        for which in set(logarithmic.values())
+    }
+    columns = len(runs) if is_several else None
+    figure, panels = frame(
+        subjects, len(sites) * len(runs), figsize, columns=columns, is_run_a_column=is_several
+    )
+    for index, axes in enumerate(panels):
+        site, run = sites[index // len(runs)], runs[index % len(runs)]
+        if site not in run:
+            axes.set_axis_off()
+            continue
+        own, which = run.take(run[site].count > 0), logarithmic[site]
+        mesh = _draw_heat_map(axes, drawing.step_edges(own), own[site], which, windows[which])
+        module_type = run.module_types.get(site.name)
+        text = drawing.label((f"{site.name} ({module_type})" if module_type else site.name).strip())
+        label = subjects[index % len(runs)].label
+        axes.set_title(f"{drawing.label(label)}: {text}" if label else text, fontsize=9)
+    figure.colorbar(mesh, ax=panels, label="share of the step's values", aspect=40, pad=0.02)
+    sample = f" ({len(sites)} of {len(known)} sites; choose with name=)"
+    title(figure, subjects, f"distribution by step{sample if len(sites) < len(known) else ''}")
+    return figure
+
+
+def _occupied(summaries: Sequence[Summary], magnitudes: bool) -> slice:
+    """The bins or slots worth showing for all of `summaries`, with a margin."""
+    shares = [share(s.magnitudes if magnitudes else s.hist, s.count[:, None]) for s in summaries]
+    used = np.flatnonzero(np.any([(part >= _LEAST_SHARE).any(axis=0) for part in shares], axis=0))
+    size = shares[0].shape[1]
+    return slice(max(used[0] - 1, 0), min(used[-1] + 2, size)) if len(used) else slice(0, size)
+
+
+def _draw_heat_map(
+    axes: Axes, x: Array, summary: Summary, magnitudes: bool, window: slice
+) -> QuadMesh:
+    """The distribution by step. What has no place on the scale gets a strip of its own."""
+    nonfinite = summary.nans + summary.infs
+    if magnitudes:
+        counts = summary.magnitudes[:, window].copy()
+        counts[:, 0] += summary.magnitudes[:, : window.start].sum(axis=1)
+        counts[:, -1] += summary.magnitudes[:, window.stop :].sum(axis=1)
+        edges = (np.arange(MAGNITUDE_SLOTS + 1) + LOWEST_MAGNITUDE) * math.log10(2)
+        under, over = {"zero": summary.zeros}, {"clamped": summary.below + summary.above}
+    else:
+        counts, edges = unclamped_hist(summary)[:, window], summary.edges
+        under, over = {"below": summary.below}, {"above": summary.above}
+    edges = edges[window.start : window.stop + 1]
+    low, high = edges[0], edges[-1]
+    norm = LogNorm(_LEAST_SHARE, 1, clip=True)
+
+    def paint(y: Array, part: Array, colours: mpl.colors.Colormap) -> QuadMesh:
+        shares = np.ma.masked_where(part == 0, share(part, summary.count[:, None]))
+        colours = colours.with_extremes(bad=drawing.NOTHING)
+        return axes.pcolormesh(x, y, shares.T, norm=norm, cmap=colours, rasterized=True)
+
+    viridis = mpl.colormaps["viridis"]
+    mesh = paint(edges, counts, viridis)
+    ticks = MaxNLocator(5, integer=magnitudes, min_n_ticks=1).tick_values(low, high)
+    marks = {t: f"1e{t:g}" if magnitudes else f"{t:.4g}" for t in ticks if low <= t <= high}
+    unit = (high - low) / 11
+    strips = [(low - 1.5 * unit, under, viridis), (high + 0.5 * unit, over, viridis)]
+    strips.append((high + 1.8 * unit, {"NaN, Inf": nonfinite}, mpl.colors.ListedColormap([drawing.ALARM])))
+    for bottom, strip, colours in strips:
+        for name, part in strip.items():
+            paint(np.array([bottom, bottom + unit]), part[:, None], colours)
+            marks[bottom + unit / 2] = name
+    axes.set_yticks(list(marks), list(marks.values()))
+    axes.set_ylabel("|value|" if magnitudes else "value")
+    axes.tick_params(labelsize=8)
+    axes.spines[:].set_visible(False)
+    drawing.step_axis(axes)
+    return mesh

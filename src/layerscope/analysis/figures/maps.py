@@ -1,0 +1,155 @@
+"""Heat maps by step: of all layers, and of a router's experts."""
+
+from __future__ import annotations
+
+import matplotlib as mpl
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import CenteredNorm, Colormap, ListedColormap, LogNorm, Normalize
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator
+
+from ...data.history import History
+from ...data.summary import Array
+from ..arrangement import by_role, has_roles
+from ..choice import Name, at_most, held
+from ..measures import MEANINGS, against_past, against_peers, expert_loads, is_faulty, measure
+from . import drawing
+from .drawing import Size
+from .frame import Histories, Subject, frame, subjects_of, title
+
+_YARDSTICKS = {"past": against_past, "peers": against_peers}
+_WIDEST_RATIO = 10
+_MOST_ROUTERS = 24
+
+
+def plot_overview(
+    history: Histories,
+    kind: str | None = None,
+    name: Name = "*",
+    *,
+    statistic: str = "rms",
+    against: str | None = None,
+    group: str = "auto",
+    figsize: Size | None = None,
+) -> Figure:
+    """Layers by steps, coloured by "rms", "std", "mean", "absmax" or the share of "zeros".
+
+    `against="past"` colours each site against its own earlier steps, and `"peers"` against the
+    same role in the other blocks. `group` is "role", "none", or "auto" for roles in a large model.
+
+    >>> figure = plot_overview(getfixture("history"), statistic="zeros")
+    >>> [text.get_text() for text in figure.axes[0].get_yticklabels()]
+    ['0', '1', '2']
+    """
+    if against not in (None, *_YARDSTICKS):
+        raise ValueError(f"against must be 'past', 'peers' or None, got {against!r}")
+    if group not in ("auto", "role", "none"):
+        raise ValueError(f"group must be 'auto', 'role' or 'none', got {group!r}")
+    subjects = subjects_of(history, kind, name)
+    runs = [at_most(subject.chosen, 600) for subject in subjects]
+    values = [measure(run, statistic) for run in runs]
+    meaning = "share of zeros" if statistic == "zeros" else statistic
+    if against:
+        values = [_YARDSTICKS[against](run, own) for run, own in zip(runs, values, strict=True)]
+        meaning = f"{MEANINGS[statistic]} against its {against}"
+    values = [held(own, run.table.count > 0) for run, own in zip(runs, values, strict=True)]
+    norm, colours = _colouring(np.concatenate([own.ravel() for own in values]), statistic, against)
+
+    height = min(1.6 + 0.16 * max(map(len, runs)), 10.4)
+    size = (10 if len(runs) == 1 else 7, height)
+    figure, panels = frame(subjects, len(runs), figsize, size, len(runs), is_run_a_column=True)
+    marked = {}
+    for axes, subject, run, own in zip(panels, subjects, runs, values, strict=True):
+        is_by_role = group == "role" or (group == "auto" and has_roles(run))
+        groups = by_role(run) if is_by_role else {None: list(range(len(run)))}
+        order = [column for columns in groups.values() for column in columns]
+        x, y = drawing.step_edges(run), np.arange(len(run) + 1) - 0.5
+        cells = np.ma.masked_invalid(np.minimum(own, 1e30 if against else np.inf)[:, order].T)
+        mesh = axes.pcolormesh(x, y, cells, norm=norm, cmap=colours, rasterized=True)
+        marks = {"exactly 0": (own == 0, "black")} if isinstance(norm, LogNorm) else {}
+        marks["NaN or Inf"] = is_faulty(run), drawing.ALARM
+        for text, (where, colour) in marks.items():
+            if where.any():
+                cells = np.ma.masked_equal(where[:, order].T, False)
+                axes.pcolormesh(x, y, cells, cmap=ListedColormap([colour]), rasterized=True)
+                marked[text] = Patch(color=colour, label=text)
+        axes.invert_yaxis()
+        drawing.step_axis(axes)
+        if is_by_role:
+            _name_roles(axes, subject, groups)
+        else:
+            axes.set_ylabel("layer, in execution order")
+            drawing.name_ticks(axes.yaxis, subject.names, int(5 * min(figure.get_figheight(), height + 0.6)))
+        if subject.label:
+            axes.set_title(drawing.label(subject.label), fontsize=10)
+    if marked:
+        figure.legend(handles=marked.values(), loc="outside lower right", ncols=2, frameon=False)
+    figure.colorbar(mesh, ax=panels, label=meaning, aspect=40, pad=0.02)
+    title(figure, subjects, f"{meaning} by layer and step")
+    return figure
+
+
+def plot_routing(history: Histories, name: Name = "*", *, figsize: Size | None = None) -> Figure:
+    """For each router, every expert's tokens by step, as a multiple of an even share.
+
+    >>> plot_routing(getfixture("transformer_history")).axes[0].get_ylabel()
+    'expert'
+    """
+    subjects = subjects_of(history, "routing", name)
+    maps: list[tuple[str, History, Array]] = []
+    for subject in subjects:
+        run = at_most(subject.whole.select(kind="routing"), 400)
+        routers = [router for router in run.tokens_per_expert if router in subject.names]
+        for index in drawing.spread(len(routers), _MOST_ROUTERS // len(subjects) or 1):
+            tokens = run.tokens_per_expert[routers[index]]
+            recorded = np.asarray(tokens.any(axis=1))
+            text = f"{subject.label}: {routers[index]}" if subject.label else routers[index]
+            maps.append((text, run.take(recorded), expert_loads(tokens[recorded])))
+    if not maps:
+        raise ValueError(f"{name!r} matches no router whose tokens were counted")
+    figure, panels = frame(subjects, len(maps), figsize)
+    norm, colours = _colouring(np.zeros(0), "rms", "an even share")
+    for axes, (text, run, loads) in zip(panels, maps, strict=True):
+        x, y = drawing.step_edges(run), np.arange(loads.shape[1] + 1) - 0.5
+        cells = np.maximum(loads.T, 1 / _WIDEST_RATIO)
+        mesh = axes.pcolormesh(x, y, cells, norm=norm, cmap=colours, rasterized=True)
+        axes.set_title(drawing.label(text), fontsize=9)
+        axes.set_ylabel("expert")
+        axes.yaxis.set_major_locator(MaxNLocator("auto", integer=True))
+        drawing.step_axis(axes)
+    figure.colorbar(mesh, ax=panels, label="tokens against an even share", aspect=40, pad=0.02)
+    title(figure, subjects, "load of each expert by step")
+    return figure
+
+
+def _colouring(values: Array, statistic: str, against: str | None) -> tuple[Normalize, Colormap]:
+    norm, name = Normalize(), "viridis"
+    if against:  # red is kept for NaN
+        norm, name = LogNorm(1 / _WIDEST_RATIO, _WIDEST_RATIO), "PuOr_r"
+    elif statistic == "mean":
+        norm, name = CenteredNorm(), "PuOr"
+    elif statistic == "zeros":
+        norm = Normalize(0, 1)
+    elif drawing.spans_decades(values, 1):
+        norm, values = LogNorm(), values[values > 0]
+    if (finite := values[np.isfinite(values)]).size:
+        norm.autoscale_None(finite)
+    return norm, mpl.colormaps[name].with_extremes(bad="#cccccc" if against else drawing.NOTHING)
+
+
+def _name_roles(axes: Axes, subject: Subject, groups: dict[str | None, list[int]]) -> None:
+    """Roles on the left, and on the right the sites that findings name."""
+    ends = np.cumsum([len(columns) for columns in groups.values()]) - 0.5
+    middles = ends - np.array([len(columns) for columns in groups.values()]) / 2
+    texts = [drawing.label(role or "outside the blocks") for role in groups]
+    axes.set_yticks(middles, texts, fontsize=8)
+    axes.set_ylabel("role, with its first block on top")
+    axes.hlines(ends[:-1], *axes.get_xlim(), color="#888888", linewidth=0.6)
+    names = [subject.names[column] for columns in groups.values() for column in columns]
+    culprit = next((fault.name for fault in subject.faults if fault.name in names), None)
+    if culprit is not None:
+        right = axes.secondary_yaxis("right")
+        right.set_yticks([names.index(culprit)], [drawing.label(culprit)], fontsize=8)
+        right.tick_params(colors=drawing.ALARM)
