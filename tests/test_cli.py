@@ -1,3 +1,4 @@
+import io
 import json
 import subprocess
 import sys
@@ -61,7 +62,7 @@ def test_reading_a_run_needs_no_torch(run_directory, tmp_path):
     )
     words = ["report", run_directory, "--compare", run_directory, "-o", tmp_path / "r.html"]
     subprocess.run([sys.executable, "-c", code, *words], check=True)
-    assert "Plotly.react" in (tmp_path / "r.html").read_text()
+    assert "ReLU" in (tmp_path / "r.html").read_text()
 
 
 @pytest.mark.parametrize(
@@ -71,7 +72,10 @@ def test_reading_a_run_needs_no_torch(run_directory, tmp_path):
         ("info .", "holds no layerscope run"),
         ("diagnose run --threshold x=1", "NAME=NUMBER"),
         ("report run --rank 3", "no rank 3"),
-        ("summary run --steps 70:", "no records"),
+        ("summary run --steps 70:", "it holds steps 0 to 5 of the kinds activation, gradient"),
+        ("summary run --kind weight", "its kinds are activation, gradient"),
+        ("summary run --sort change", "needs one step"),
+        ("export run -o - --format wandb", "need a directory"),
         ("export run -o table.xls", "cannot tell the format"),
     ],
 )
@@ -80,3 +84,66 @@ def test_a_mistake_gets_one_line(command, run_directory, monkeypatch, words, cau
     status, output, errors = command(*words.split())
     assert (status, output, errors.count("\n")) == (2, "", 1)
     assert cause in errors
+
+
+@pytest.fixture
+def spiky_run(tmp_path):
+    """Layer b is 50 times too large at step 20, and had a NaN at step 3."""
+    model = torch.nn.ModuleDict({name: torch.nn.Identity() for name in "abc"})
+    with layerscope.watch(model, path=tmp_path / "spiky") as monitor:
+        for step in range(30):
+            for name, size in zip("abc", (100, 50 if step == 20 else 1, 10), strict=True):
+                model[name](
+                    torch.full((9,), size * (torch.nan if (step, name) == (3, "b") else 1.0))
+                )
+            monitor.step()
+    return tmp_path / "spiky"
+
+
+def test_summary_sorts_and_shows_what_changed_in_one_step(command, spiky_run):
+    def records(*words):
+        return json.loads(command("summary", spiky_run, "--json", *words)[1])
+
+    assert [one["name"] for one in records("--sort", "rms", "--top", 2)] == ["a", "c"]
+    assert [(one["name"], one["change"]) for one in records("--steps", 20)] == [
+        ("b", 50),
+        ("a", 1),
+        ("c", 1),
+    ]
+    assert command("summary", spiky_run, "--steps", 20)[1].splitlines()[2].endswith(" 50x")
+    assert {(one["step"], one["last_step"]) for one in records("--steps=-10:")} == {(20, 29)}
+    assert records("--steps", -1)[0]["step"] == 29
+    by_step = records("--steps", "19:22", "--window", 1, "--name", "b")
+    assert [(one["step"], one["absmax"]) for one in by_step] == [(19, 1), (20, 50), (21, 1)]
+
+
+def test_summary_gives_update_ratios(command, tmp_path):
+    model = torch.nn.Linear(1, 1, bias=False)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    torch.nn.init.constant_(model.weight, 10)
+    with layerscope.watch(
+        model, kinds=("weight", "update"), optimizer=optimizer, path=tmp_path
+    ) as monitor:
+        model(torch.ones(1)).backward()
+        optimizer.step()
+        monitor.step()
+    assert [line.split()[-1] for line in command("summary", tmp_path)[1].splitlines()[1:]] == [
+        "update_ratio",
+        "0.001",
+        "0.001",
+    ]
+
+
+@pytest.mark.parametrize("room", [1 << 30, 30_000])
+def test_diagnose_judges_some_steps_with_their_past(command, spiky_run, monkeypatch, room):
+    monkeypatch.setattr("layerscope.storage.reader._AUTO_BYTES", room)
+    assert "b (Identity) spiked at step 20" in command("diagnose", spiky_run, "--steps", "18:23")[1]
+    assert "no findings in steps 22 to 29" in command("diagnose", spiky_run, "--steps", "22:")[1]
+    assert "[non_finite]" in command("diagnose", spiky_run, "--steps", "2:5")[1]
+
+
+def test_export_to_the_standard_output(command, run_directory, monkeypatch):
+    monkeypatch.chdir(run_directory)
+    status, output, _ = command("export", run_directory, "-o", "-")
+    assert (status, len(pd.read_csv(io.StringIO(output)))) == (0, 36)
+    assert not (run_directory / "-").exists()

@@ -52,3 +52,47 @@ def test_the_step_axis(history):
         summary[:2] + summary[2:4]
     with pytest.raises(TypeError, match="no step axis"):
         summary[0][0]
+
+
+SAMPLES = {
+    "normal": lambda n: torch.randn(n),
+    "relu": lambda n: torch.randn(n).relu(),
+    "gradient": lambda n: torch.randn(n) * 1e-8,
+    "huge": lambda n: torch.randn(n) * 1e7,
+    "heavy": lambda n: -torch.randn(n).mul(6).exp(),
+    "on the edges": lambda n: torch.randint(-24, 24, (n,)) / 2 + torch.randint(-2, 3, (n,)) * 4e-7,
+    "constant": lambda n: torch.full((n,), 0.3),
+    "with NaN": lambda n: torch.cat([torch.randn(n), torch.tensor([torch.nan, -torch.inf])]),
+}
+
+
+@pytest.mark.parametrize("sample", SAMPLES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.parametrize("binning", [(40, (-10, 10)), (7, (0.1, 3.3)), (1, (-2, -1))], ids=str)
+def test_quantile_bounds_hold(sample, dtype, binning):
+    for size in (1, 2, 7, 3000):
+        x = SAMPLES[sample](size).to(dtype)
+        summary = layerscope.summarize(x, bins=binning[0], bins_range=binning[1])
+        for q in (0, 0.001, 0.1, 0.3, 0.5, 0.75, 0.99, 1):
+            estimate, low, high = summary.quantile(q)
+            assert low <= np.quantile(x[x.isfinite()].double().numpy(), q) <= high
+            assert low <= estimate <= high
+
+
+@pytest.mark.parametrize("scale", [1e-8, 1, 1e4])
+def test_quantile_estimates_are_near(scale):
+    x = torch.randn(50_000) * scale
+    for q in (0.01, 0.2, 0.9):
+        want = float(x.quantile(q))
+        assert layerscope.summarize(x).quantile(q).estimate == pytest.approx(want, rel=0.25, abs=0)
+    _, low, high = layerscope.summarize(x.abs()).quantile(0.5)
+    assert high <= 2 * low
+
+
+def test_quantiles_by_step(history):
+    summary = history["1", "activation"]
+    by_step = [summary[step].quantile(0.9) for step in range(6)]
+    np.testing.assert_array_equal(summary.quantile(0.9), np.transpose(by_step))
+    assert np.isnan(layerscope.Summary.empty().quantile(0.5)).all()
+    with pytest.raises(ValueError, match="from 0 to 1"):
+        summary.quantile(90)

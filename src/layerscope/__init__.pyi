@@ -2,7 +2,6 @@ from .analysis.comparison import compare as compare
 from .analysis.diagnosis.diagnose import diagnose as diagnose
 from .analysis.diagnosis.findings import Finding as Finding
 from .analysis.diagnosis.findings import Thresholds as Thresholds
-from .analysis.html.report import report as report
 from .analysis.figures.depth import plot_depth as plot_depth
 from .analysis.figures.histograms import plot_hist as plot_hist
 from .analysis.figures.lines import plot_attention as plot_attention
@@ -11,6 +10,7 @@ from .analysis.figures.lines import plot_stats as plot_stats
 from .analysis.figures.lines import plot_updates as plot_updates
 from .analysis.figures.maps import plot_overview as plot_overview
 from .analysis.figures.maps import plot_routing as plot_routing
+from .analysis.html.report import report as report
 from .data.channels import Channels as Channels
 from .data.history import History as History
 from .data.summary import Summary as Summary

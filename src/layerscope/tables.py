@@ -24,4 +24,5 @@ def html_table(header: Sequence[str], rows: Rows) -> str:
         return "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
 
     body = "".join(line("td", row) for row in rows)
-    return f'<table class="tex2jax_ignore">{line("th", header)}{body}</table>'
+    table = f'<table class="tex2jax_ignore">{line("th", header)}{body}</table>'
+    return f'<div style="max-height: 28em; overflow: auto">{table}</div>'

@@ -261,3 +261,21 @@ def test_real_signals_neither_lose_nor_repeat_a_step(tmp_path):
     for history in (monitor.history(), layerscope.load(tmp_path)):
         assert history[SITE].mean.tolist() == list(range(steps))
         assert history.channels[SITE].count.tolist() == [2 * steps] * 3
+
+
+def test_a_forgotten_monitor_is_noticed():
+    model = nn.Sequential(nn.ReLU(), nn.Tanh())
+
+    def train(*monitors):
+        for _ in range(3):
+            model(torch.ones(2))
+            for monitor in monitors:
+                monitor.step()
+
+    train(first := layerscope.watch(model, "0"))
+    train(layerscope.watch(model, "1"))
+    train(layerscope.watch(model), first)
+    with pytest.warns(RuntimeWarning, match="an earlier monitor still watches"):
+        train(layerscope.watch(model))
+    first.close()
+    train(layerscope.watch(model))

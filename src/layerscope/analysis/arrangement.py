@@ -30,7 +30,9 @@ def model_order(history: History) -> list[int]:
     forward = [site for site in history if site.kind in FORWARD_KINDS]
     backward = [site for site in history.sites[::-1] if site.kind == "gradient"]
     names = (without_path(site.name) for site in forward + backward)
-    rank = {name: at for at, name in enumerate(dict.fromkeys([*names, *history.structure.parameters]))}
+    rank = {
+        name: at for at, name in enumerate(dict.fromkeys([*names, *history.structure.parameters]))
+    }
 
     def position(site: Site) -> int:
         name = without_path(site.name)

@@ -13,18 +13,22 @@ from ..files import local_path
 
 def new_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        "layerscope", description="Reads a run, live or finished, or measures what watching costs."
+        "layerscope",
+        description="Watches a training, reads a run, or measures what watching costs.",
     )
     parser.add_argument("--version", action="version", version=layerscope.__version__)
     commands = parser.add_subparsers(required=True, metavar="command")
 
-    choice = argparse.ArgumentParser(add_help=False)
-    choice.add_argument("run", type=_path, help="the directory given to watch(path=...)")
-    choice.add_argument("--name", action="append", help="a site's name or a glob; may be repeated")
-    choice.add_argument("--kind", action="append", choices=KINDS)
-    choice.add_argument("--steps", type=_steps, metavar="START:STOP")
-    choice.add_argument("--rank", type=int, help="one rank alone; by default all are merged")
-    choice.add_argument("--mode", choices=("train", "eval"))
+    sites = argparse.ArgumentParser(add_help=False)
+    sites.add_argument("run", type=_path, help="the directory given to watch(path=...)")
+    sites.add_argument("--name", action="append", help="a site's name or a glob; may be repeated")
+    sites.add_argument("--kind", action="append", choices=KINDS)
+    sites.add_argument("--rank", type=int, help="one rank alone; by default all are merged")
+    sites.add_argument("--mode", choices=("train", "eval"))
+    choice = argparse.ArgumentParser(add_help=False, parents=[sites])
+    choice.add_argument(
+        "--steps", type=_steps, help="one step, START:STOP, or --steps=-10: for the last ten"
+    )
     choice.add_argument("--window", type=int, help="steps that merge into one entry")
 
     def command(name: str, text: str, on_run: bool = True) -> argparse.ArgumentParser:
@@ -34,7 +38,10 @@ def new_parser() -> argparse.ArgumentParser:
         made.set_defaults(command_name=name)
         return made
 
-    command("summary", "print each site's totals")
+    summary = command("summary", "print each site's totals, or with --window those of each window")
+    summary.add_argument("--sort", choices=_COLUMNS, help="put the largest first")
+    summary.add_argument("--top", type=_positive, metavar="N", help="print only the first N sites")
+    summary.add_argument("--json", action="store_true")
     diagnose = command("diagnose", "say what went wrong; exit with 1 on an error")
     diagnose.add_argument("--json", action="store_true")
     diagnose.add_argument(
@@ -51,11 +58,20 @@ def new_parser() -> argparse.ArgumentParser:
     report.add_argument(
         "--compare", type=_path, metavar="RUN", help="a second run to show beside it"
     )
-    for one in (diagnose, report):
+    text = "serve the report of a run, and keep it up to date"
+    view = commands.add_parser("view", help=text, description=text, parents=[sites])
+    view.set_defaults(command_name="view")
+    view.add_argument("--port", type=int, default=0, help="by default any free one")
+    view.add_argument("--host", default="localhost", help="the name or address to serve under")
+    for one in (diagnose, report, view):
         one.add_argument("--threshold", action="append", default=[], metavar="NAME=VALUE")
     export = command("export", "write a table, or logs for a dashboard")
     export.add_argument(
-        "-o", "--output", type=_path, required=True, help="a file, or a directory for logs"
+        "-o",
+        "--output",
+        type=_path,
+        required=True,
+        help="a file, a directory for logs, or - for the standard output",
     )
     export.add_argument("--format", choices=FORMATS, help="by default the output's suffix")
     info = command("info", "print the kernels in use, or what a run holds", on_run=False)
@@ -123,6 +139,21 @@ def _add_bench_arguments(bench: argparse.ArgumentParser) -> None:
 
 
 FORMATS = ("csv", "jsonl", "parquet", "tensorboard", "wandb")
+_COLUMNS = (
+    "name",
+    "count",
+    "mean",
+    "std",
+    "min",
+    "max",
+    "zeros",
+    "nans",
+    "infs",
+    "rms",
+    "absmax",
+    "update_ratio",
+    "change",
+)
 _EVERY = "record one step in N; or auto; or intervals by glob, such as 'blocks.?=1,*=16'"
 
 
@@ -150,11 +181,19 @@ def _path(text: str) -> Path:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"expected a whole number of at least 1, got {text!r}")
+    return int(text)
+
+
 def _steps(text: str) -> slice:
     try:
+        if ":" not in text:
+            return slice(int(text), int(text) + 1 or None)
         start, stop = (int(part) if part else None for part in text.split(":"))
     except ValueError:
         raise argparse.ArgumentTypeError(
-            f"expected START:STOP, such as 100:200, got {text!r}"
+            f"expected a step or START:STOP, such as 20 or 100:200, got {text!r}"
         ) from None
     return slice(start, stop)

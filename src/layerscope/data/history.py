@@ -228,25 +228,21 @@ class History(Mapping[tuple[str, str], Summary]):
         return len(self.sites)
 
     def __repr__(self) -> str:
-        return self.described(_PRINTED_SITES)
+        return f"{self.heading()}\n{text_table(*self._totals())}" if self else self.heading()
 
     def _repr_html_(self) -> str:
-        return f"<p>{self._heading()}</p>{html_table(*self._totals(_PRINTED_SITES))}"
+        return f"<p>{self.heading()}</p>{html_table(*self._totals())}"
 
-    def described(self, most: int | None) -> str:
-        """A heading, and a table of the totals of so many sites."""
-        return f"{self._heading()}\n{text_table(*self._totals(most))}" if self else self._heading()
-
-    def _heading(self) -> str:
+    def heading(self) -> str:
         span = f"steps {self.steps[0]} to {self.last_steps[-1]}" if len(self.steps) else "no steps"
         silent = f", {len(self.silent)} more silent" if self.silent else ""
         return f"History of {len(self)} sites{silent}; {span}; {self.mode} mode"
 
-    def _totals(self, most: int | None) -> tuple[Sequence[str], Rows]:
-        totals = self.take(sites=np.arange(len(self)) < (most or len(self))).table.total()
+    def _totals(self) -> tuple[Sequence[str], Rows]:
+        totals = self.take(sites=np.arange(len(self)) < _PRINTED_SITES).table.total()
         rows = [
             (shown(name), kind, *cells_of(totals[i]))
-            for i, (name, kind) in enumerate(self.sites[:most])
+            for i, (name, kind) in enumerate(self.sites[:_PRINTED_SITES])
         ]
         if len(rows) < len(self):
             rows.append((f"and {len(self) - len(rows)} more", *[""] * (len(COLUMNS) + 1)))

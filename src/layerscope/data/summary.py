@@ -5,12 +5,15 @@ from __future__ import annotations
 import math
 import mmap
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..tables import html_table
+
+if TYPE_CHECKING:
+    from .quantiles import Quantile
 
 Array = NDArray[Any]
 
@@ -142,6 +145,18 @@ class Summary:
     def magnitudes(self) -> Array:
         """Finite non-zero values: slot k holds floor(log2 |x|) == k - 44. The ends are open."""
         return self.fields["magnitudes"]
+
+    def quantile(self, q: float) -> Quantile:
+        """An estimate of the finite values' quantile, and bounds that are certain to hold.
+
+        >>> import torch, layerscope
+        >>> estimate, low, high = layerscope.summarize(torch.linspace(0, 5, 1001)).quantile(0.85)
+        >>> print(f"{low:.2f} <= {estimate:.2f} <= {high:.2f}")
+        4.00 <= 4.25 <= 4.50
+        """
+        from .quantiles import quantile
+
+        return quantile(self, q)
 
     def total(self) -> Summary:
         """All steps merged into one summary."""

@@ -9,9 +9,10 @@ from collections.abc import Sequence
 
 from ..data.history import whole_number
 from ..data.sites import shown, suggestion
-from ..tables import text_table
+from ..tables import Rows, html_table, text_table
 
 INPUT = -1  # stands for the model's own inputs among a node's sources
+_COLUMNS = ("module", "type", "inputs", "outputs", "sources")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,8 +76,14 @@ class Graph:
         return "\n  ".join(["flowchart TD", *lines]) + "\n"
 
     def __repr__(self) -> str:
+        return text_table(_COLUMNS, self._rows())
+
+    def _repr_html_(self) -> str:
+        return html_table(_COLUMNS, self._rows())
+
+    def _rows(self) -> Rows:
         labels = self._labels()
-        rows = [
+        return [
             (
                 labels[index],
                 node.module_type,
@@ -86,7 +93,6 @@ class Graph:
             )
             for index, node in enumerate(self.nodes)
         ]
-        return text_table(("module", "type", "inputs", "outputs", "sources"), rows)
 
     def _find(self, name: str, call: int | None) -> set[int]:
         found = {

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
+import datetime
 import json
-import re
 import secrets
 import shutil
 from collections import Counter
@@ -18,13 +17,11 @@ from torch import Tensor
 from ..analysis.diagnosis.findings import Finding
 from ..data.history import History
 from ..storage import parquet
+from ..storage.incident_folders import DESCRIPTION, VERSION, incidents_in, run_identity
 from . import call_files
 from .values import Packer
 
-VERSION = 1
-DESCRIPTION = "incident.json"
 _KEPT_FIRST, _KEPT_LAST = 4, 12
-_NAME = re.compile(r"step\d+-\w+-[0-9a-f]{6}")
 
 
 class KeptCall(NamedTuple):
@@ -63,6 +60,8 @@ def write(
             "version": VERSION,
             "finding": dataclasses.asdict(finding),
             "has_all_calls": is_whole,
+            "run": run_identity(history.about),
+            "saved": datetime.datetime.now().astimezone().isoformat(),
         }
         (draft / DESCRIPTION).write_text(json.dumps(description, indent=1), "utf-8")
         draft.rename(path)
@@ -70,16 +69,6 @@ def write(
         shutil.rmtree(draft, ignore_errors=True)
     _remove_surplus(folder)
     return path
-
-
-def incidents_in(folder: Path) -> list[Path]:
-    """Oldest first."""
-    found = []
-    for path in folder.iterdir():
-        with contextlib.suppress(OSError):  # another rank may be removing it
-            if _NAME.fullmatch(path.name):
-                found.append(((path / DESCRIPTION).stat().st_mtime_ns, path))
-    return [path for _, path in sorted(found)]
 
 
 def _remove_surplus(folder: Path) -> None:

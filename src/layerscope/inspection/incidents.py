@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 import os
 from pathlib import Path
 
@@ -12,10 +11,10 @@ from torch import nn
 from ..analysis.diagnosis.findings import Finding
 from ..data.history import History
 from ..files import local_path
+from ..storage.incident_folders import DESCRIPTION, description_of, incidents_in
 from ..storage.reader import load
 from . import call_files
 from .calls import Call, Capture, add_file
-from .incident_files import DESCRIPTION, VERSION, incidents_in
 from .replaying import Replay, replayed
 
 
@@ -63,12 +62,7 @@ def load_incident(path: str | os.PathLike[str]) -> Incident:
                 f"{path} holds no incident; expected the directory that an alert named"
             )
         path = found[0]
-    description = json.loads((path / DESCRIPTION).read_bytes())
-    if description["version"] > VERSION:
-        raise ValueError(
-            f"{path} has format version {description['version']}, but this layerscope reads up to "
-            f"{VERSION}; upgrade layerscope"
-        )
+    description = description_of(path)
     finding = Finding(**description["finding"] | {"also": tuple(description["finding"]["also"])})
     capture = Capture()
     calls = [add_file(capture, file) for file in call_files.call_files(path)]

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import codecs
 import contextlib
 import csv
 import json
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import pyarrow.parquet as pq
 
@@ -19,21 +21,33 @@ _CELLS = 20_000
 
 
 def export(
-    history: History, output: Path, form: str, progress: Callable[[Any], Iterable[Any]]
+    history: History, output: Path | None, form: str, progress: Callable[[Any], Iterable[Any]]
 ) -> None:
+    """Without an `output`, a table goes to the standard output."""
     stride = max(_CELLS // len(history), 1)
     starts = history.steps[::stride].tolist()
     parts = (
         history.select(steps=span)
         for span in progress(list(zip(starts, [*starts[1:], None], strict=True)))
     )
+    if output is None:
+        if form not in _TABLES:
+            raise ValueError(f"{form} logs need a directory, and cannot go to the standard output")
+        _TABLES[form](parts, sys.stdout.buffer)
+        sys.stdout.buffer.flush()
+        return
+
+    def write(draft: Path) -> None:
+        with draft.open("wb") as file:
+            _TABLES[form](parts, file)
+
     output.parent.mkdir(parents=True, exist_ok=True)
     if form in ("tensorboard", "wandb"):
         with _dashboard(form, output) as log:
             for part in parts:
                 log(part)
     else:
-        write_atomically(output, lambda draft: _TABLES[form](parts, draft), durable=False)
+        write_atomically(output, write, durable=False)
 
 
 @contextlib.contextmanager
@@ -58,13 +72,12 @@ def _records(parts: Iterable[History]) -> Iterator[dict[str, Any]]:
             yield {key: None if value != value else value for key, value in record.items()}
 
 
-def _to_csv(parts: Iterable[History], path: Path) -> None:
-    with path.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.writer(file)
-        for index, record in enumerate(_records(parts)):
-            if index == 0:
-                writer.writerow(record)
-            writer.writerow((record | {"name": _as_text(record["name"])}).values())
+def _to_csv(parts: Iterable[History], file: BinaryIO) -> None:
+    writer = csv.writer(codecs.getwriter("utf-8")(file))
+    for index, record in enumerate(_records(parts)):
+        if index == 0:
+            writer.writerow(record)
+        writer.writerow((record | {"name": _as_text(record["name"])}).values())
 
 
 def _as_text(name: str) -> str:
@@ -74,15 +87,14 @@ def _as_text(name: str) -> str:
     )
 
 
-def _to_jsonl(parts: Iterable[History], path: Path) -> None:
-    with path.open("w", encoding="utf-8") as file:
-        file.writelines(json.dumps(record) + "\n" for record in _records(parts))
+def _to_jsonl(parts: Iterable[History], file: BinaryIO) -> None:
+    file.writelines(f"{json.dumps(record)}\n".encode() for record in _records(parts))
 
 
-def _to_parquet(parts: Iterable[History], path: Path) -> None:
+def _to_parquet(parts: Iterable[History], file: BinaryIO) -> None:
     tables = map(as_table, parts)
     first = next(tables)
-    with pq.ParquetWriter(path, first.schema, compression="zstd") as writer:
+    with pq.ParquetWriter(file, first.schema, compression="zstd") as writer:
         writer.write_table(first)
         for table in tables:
             writer.write_table(table)

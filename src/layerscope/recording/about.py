@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from ..files import local_path
 from ..hooks import shards
 
 _LIBRARIES = ("layerscope", "torch", "transformers", "diffusers", "timm", "peft", "lightning")
@@ -25,7 +26,7 @@ def at_start(arguments: Mapping[str, Any]) -> dict[str, Any]:
     except (TypeError, ValueError) as error:
         raise TypeError(f"notes must be text, numbers, lists and dicts of those: {error}") from None
     loaded = {name: sys.modules[name] for name in _LIBRARIES if name in sys.modules}
-    scaler = arguments["scaler"]
+    scaler, incidents = arguments["scaler"], arguments.get("incidents")
     return {
         "model": type(arguments["model"]).__name__,
         "started": datetime.datetime.now().astimezone().isoformat(timespec="seconds"),
@@ -37,6 +38,7 @@ def at_start(arguments: Mapping[str, Any]) -> dict[str, Any]:
         "versions": {"python": platform.python_version()}
         | {name: str(getattr(module, "__version__", "")) for name, module in loaded.items()},
         "watch": {k: _plain(value) for k, value in arguments.items() if k not in _NOT_SETTINGS},
+        "incidents": incidents and str(local_path(incidents).absolute()),
         "notes": notes,
     }
 

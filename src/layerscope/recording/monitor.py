@@ -16,9 +16,11 @@ from ..analysis.diagnosis.findings import Finding
 from ..data.history import History, check_mode, whole_number
 from ..data.sites import Site
 from ..hooks.attaching import NotCopied, remove_all
+from ..hooks.model import Watched
 from ..hooks.passes import begin_traced_pause, end_traced_pause
 from ..hooks.taps import NamedTap, Surroundings
 from ..kernels.torch_private import never_a_compiled_frame
+from .forgotten import Watcher
 from .gathering import gather
 from .lifecycle import Recording
 from .recorder import Recorder
@@ -33,6 +35,7 @@ class AttachedHooks(Protocol):
 
     surroundings: Surroundings
     handles: dict[object, Any]
+    watched: Watched
 
     def watches(self, site: Site) -> bool: ...
 
@@ -55,6 +58,7 @@ class Monitor:
         self._named: Callable[[str, torch.Tensor], None] = NamedTap(hooks.surroundings)
         self._given: dict[str, float] = {}  # to `record`, in this step
         self._unfinished: int | None = None  # the step whose end was interrupted, if any
+        self._watcher: Watcher | None = Watcher(hooks.surroundings.model, hooks.watched.sites)
         self._finalizer = weakref.finalize(
             self, _when_dropped, recording, hooks.handles, weakref.ref(hooks.surroundings.model)
         )
@@ -163,6 +167,7 @@ class Monitor:
             remove_all(self._hooks.handles)
         self._recording.close()
         self._hooks, self._named = None, _record_nothing  # these two kept the model alive
+        self._watcher = None
         self._finalizer.detach()
 
     def __enter__(self) -> Monitor:
@@ -187,6 +192,8 @@ class Monitor:
         recording.end_step(next_step, found | given)
         self._given = {}
         hooks.begin_step()
+        if self._watcher:
+            self._watcher.count_step()
         recording.raise_any_fault(step)
 
     def _require_open(self) -> AttachedHooks:

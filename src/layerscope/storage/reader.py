@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import itertools
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -20,7 +21,7 @@ from ..data.history import (
     last_eval_backward,
     whole_number,
 )
-from ..data.merging import merged_outline
+from ..data.merging import merge, merged_outline
 from ..data.ranks import RankMerger
 from ..data.sites import Names, Site, chosen_sites, suggestion
 from ..data.structure import UNKNOWN, joined
@@ -31,6 +32,7 @@ from ..notices import report_damage
 from . import channel_files, parquet
 
 _AUTO_BYTES = 1 << 30
+_MOST_RANKS, _RANK_ENTRIES = 64, 128
 
 Progress = Callable[[list[Path]], Iterable[Path]]
 
@@ -69,9 +71,12 @@ def load(
     everything = dict.fromkeys(site for outline in outlines.values() for site in outline.watched)
     wanted = set(chosen_sites(everything, name, kind))
     if not wanted:
-        hint = suggestion(str(name), (site.name for site in everything))
+        hint = suggestion(
+            " ".join([name] if isinstance(name, str) else name), (site.name for site in everything)
+        )
         raise ValueError(
-            f"no site in {path} has the name {name!r} and the kind {kind or 'any'}; {hint}"
+            f"no site in {path} has the name {name!r} and the kind {kind or 'any'}; its kinds "
+            f"are {', '.join(dict.fromkeys(site.kind for site in everything))}; {hint}"
         )
 
     stray = last_eval_backward(
@@ -114,6 +119,35 @@ def load(
     )
 
 
+def load_in_detail(path: Path, steps: slice, whole: History, **choice: Any) -> History:
+    """`whole`, in which those steps are read again if it has merged them into windows."""
+    start, stop = steps.start or 0, np.inf if steps.stop is None else steps.stop
+    touched = (whole.last_steps >= start) & (whole.steps < stop)
+    if touched.all() or (whole.steps == whole.last_steps)[touched].all():
+        return whole
+    span = int(whole.steps[touched][0]), int(whole.last_steps[touched][-1]) + 1
+    detail = load(path, steps=span, window="auto", **choice | {"mode": whole.mode})
+    both = merge([whole.take(~touched), detail])
+    return dataclasses.replace(both, channels=whole.channels, drift=whole.drift)
+
+
+def by_rank(path: Path, whole: History, **choice: Any) -> Iterator[tuple[int, History]]:
+    """Each rank's own records, one at a time, or those of an even sample of many ranks."""
+    ranks = ranks_in(path) if choice.get("rank") is None else []
+    window = max(int(whole.last_steps[-1] - whole.steps[0]) // _RANK_ENTRIES, 0) + 1
+    for rank in ranks[:: -(-len(ranks) // _MOST_RANKS)] if len(ranks) > 1 else ():
+        with contextlib.suppress(ValueError):  # a pipeline's stage may have none of those sites
+            yield rank, load(path, window=window, **choice | {"rank": rank, "mode": whole.mode})
+
+
+def ranks_in(path: Path) -> list[int]:
+    return sorted({rank for rank, _, _ in parquet.run_files(path)})
+
+
+def last_step(path: Path, rank: int | None) -> int:
+    return max(int(part.last_steps[-1]) for part in _outlines(path, rank).values())
+
+
 def facts(path: Path) -> dict[str, object]:
     """What a run holds, from the files' footers alone."""
     outlines = _outlines(path, None)
@@ -123,7 +157,7 @@ def facts(path: Path) -> dict[str, object]:
         "format": max(map(parquet.version_of, (next(iter(outlines)), *list(outlines)[-1:]))),
         "files": len(outlines),
         "bytes": sum(file.stat().st_size for file in outlines),
-        "ranks": len({rank for rank, _, _ in parquet.run_files(path)}),
+        "ranks": len(ranks_in(path)),
         "modes": sorted({part.mode for part in parts}),
         "steps": f"{min(p.steps[0] for p in parts)} to {max(p.last_steps[-1] for p in parts)}",
         "sites": len(sites),
@@ -146,7 +180,7 @@ def _outlines(folder: Path, rank: int | None) -> dict[Path, History]:
             f"{folder} holds no layerscope run; a new run's first file appears within half a "
             "minute of its first step, or at monitor.flush()"
         )
-    ranks = sorted({found for found, _, _ in files})
+    ranks = ranks_in(folder)
     if rank is not None and rank not in ranks:
         raise ValueError(
             f"{folder} has no rank {rank!r}; its ranks go from {ranks[0]} to {ranks[-1]}"

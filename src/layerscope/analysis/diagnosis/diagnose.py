@@ -27,6 +27,7 @@ from .findings import Finding, Findings, Thresholds
 from .folding import folded
 from .non_finite import first_non_finite, harmless_so_far
 
+_EVENTS = ("spike", "loss", "learning_rate", "resume", "weight_change")
 _RULES = (
     ends.input_scale,
     ends.squashed_output,
@@ -69,10 +70,27 @@ def diagnose(
     return judged(history, limits, formats)
 
 
+def judged_from(
+    step: int, history: History, limits: Thresholds, formats: Sequence[str]
+) -> Findings:
+    """What happens from `step` on, or still holds then. The earlier steps serve as its past."""
+    is_past, faulty = history.last_steps < step, history.table.nans + history.table.infs > 0
+    has_ended = np.asarray(faulty & ~faulty[~is_past][:1]).any(axis=1) & is_past
+    found = _unfolded(history.take(~has_ended), limits, ranges.checked_formats(formats), step)
+    current = [one for one in found if one.step >= step or one.code not in _EVENTS]
+    return Findings(folded(current, history), _scope(history.take(~is_past)))
+
+
 def judged(
     history: History, limits: Thresholds, formats: Sequence[str] = (), since: int = 0
 ) -> Findings:
     """Sudden events before the step `since` are passed over."""
+    return Findings(folded(_unfolded(history, limits, formats, since), history), _scope(history))
+
+
+def _unfolded(
+    history: History, limits: Thresholds, formats: Sequence[str], since: int
+) -> list[Finding]:
     found = list(silent.findings(history, limits))
     healthy = np.ones(len(history.steps), bool)
     with np.errstate(all="ignore"):
@@ -83,7 +101,7 @@ def judged(
             found += _apply_rules(
                 Case(history.take(healthy), limits, not healthy.all(), since), formats
             )
-    return Findings(folded(found, history), _scope(history))
+    return found
 
 
 def _scope(history: History) -> str:

@@ -40,7 +40,9 @@ class Findings(list[Finding]):
 
     def _repr_html_(self) -> str:
         rows = [(f.severity, f.code, str(f.step), f.message) for f in self]
-        return html_table(("severity", "code", "step", "finding"), rows)
+        return (
+            html_table(("severity", "code", "step", "finding"), rows) if rows else f"<p>{self}</p>"
+        )
 
 
 @dataclasses.dataclass(frozen=True)

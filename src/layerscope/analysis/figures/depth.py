@@ -83,7 +83,9 @@ def _at_step(subject: Subject, step: int, statistic: str) -> tuple[Array, Array,
     history = subject.chosen
     first, last = history.steps[0], history.last_steps[-1]
     if not first <= step <= last:
-        raise ValueError(f"step {step} is not in {subject.label or 'the history'}: it has {first} to {last}")
+        raise ValueError(
+            f"step {step} is not in {subject.label or 'the history'}: it has {first} to {last}"
+        )
     is_known = (history.table.count > 0) & (history.steps <= step)[:, None]
     entries = np.where(is_known, np.arange(len(history.steps))[:, None], 0).max(axis=0)
     cells = entries, np.arange(len(history))

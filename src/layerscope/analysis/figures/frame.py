@@ -80,7 +80,9 @@ def frame(
         above = [panel_size[1]]
     width, height = panel_size[0] * columns + 1, panel_size[1] * rows + 0.6
     figure = plt.figure(figsize=figsize or (width, height + sum(above)), layout="constrained")
-    grid = figure.add_gridspec(len(above) + rows, columns, height_ratios=above + [panel_size[1]] * rows)
+    grid = figure.add_gridspec(
+        len(above) + rows, columns, height_ratios=above + [panel_size[1]] * rows
+    )
     made: list[Axes] = []
 
     def add(row: int, column: int) -> Axes:

@@ -123,7 +123,9 @@ def _draw_heat_map(
     marks = {t: f"1e{t:g}" if magnitudes else f"{t:.4g}" for t in ticks if low <= t <= high}
     unit = (high - low) / 11
     strips = [(low - 1.5 * unit, under, viridis), (high + 0.5 * unit, over, viridis)]
-    strips.append((high + 1.8 * unit, {"NaN, Inf": nonfinite}, mpl.colors.ListedColormap([drawing.ALARM])))
+    strips.append(
+        (high + 1.8 * unit, {"NaN, Inf": nonfinite}, mpl.colors.ListedColormap([drawing.ALARM]))
+    )
     for bottom, strip, colours in strips:
         for name, part in strip.items():
             paint(np.array([bottom, bottom + unit]), part[:, None], colours)

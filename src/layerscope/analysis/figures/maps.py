@@ -81,7 +81,9 @@ def plot_overview(
             _name_roles(axes, subject, groups)
         else:
             axes.set_ylabel("layer, in execution order")
-            drawing.name_ticks(axes.yaxis, subject.names, int(5 * min(figure.get_figheight(), height + 0.6)))
+            drawing.name_ticks(
+                axes.yaxis, subject.names, int(5 * min(figure.get_figheight(), height + 0.6))
+            )
         if subject.label:
             axes.set_title(drawing.label(subject.label), fontsize=10)
     if marked:

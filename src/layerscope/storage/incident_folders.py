@@ -1,0 +1,55 @@
+"""Finds incidents and reads their descriptions, which needs no torch. See docs/formats.md."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+VERSION = 1
+DESCRIPTION = "incident.json"
+_NAME = re.compile(r"step\d+-\w+-[0-9a-f]{6}")
+
+
+def incidents_in(folder: Path) -> list[Path]:
+    """Oldest first."""
+    found = []
+    for path in folder.iterdir():
+        with contextlib.suppress(OSError):  # another rank may be removing it
+            if _NAME.fullmatch(path.name):
+                found.append(((path / DESCRIPTION).stat().st_mtime_ns, path))
+    return [path for _, path in sorted(found)]
+
+
+def description_of(path: Path) -> dict[str, Any]:
+    description = json.loads((path / DESCRIPTION).read_bytes())
+    if description["version"] > VERSION:
+        raise ValueError(
+            f"{path} has format version {description['version']}, but this layerscope reads up to "
+            f"{VERSION}; upgrade layerscope"
+        )
+    return description
+
+
+def run_identity(about: Mapping[str, Any]) -> str | None:
+    """Several runs may share a directory of incidents. A run's path outlasts its resumes."""
+    return about.get("watch", {}).get("path") or about.get("started")
+
+
+def incidents_of(about: Mapping[str, Any]) -> dict[Path, dict[str, Any]]:
+    """The descriptions of those of a run's incidents that can be found on this machine."""
+    if not about.get("incidents") or not (folder := Path(about["incidents"])).is_dir():
+        return {}
+    found, moment = {}, datetime.datetime.fromisoformat
+    for path in incidents_in(folder):
+        with contextlib.suppress(OSError):  # a live run may be removing it
+            one = description_of(path)
+            if one["run"] == run_identity(about) and moment(one["saved"]) >= moment(
+                about["started"]
+            ):
+                found[path] = one
+    return found
