@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+import layerscope
 from layerscope import Summary, summarize
 from tests.cases import cases
 from tests.reference import assert_summarizes

@@ -64,7 +64,8 @@ def _names(history: History, pattern: str | type) -> list[str]:
 
 def _family(base: type) -> Iterator[str]:
     yield base.__name__
-    for subclass in type.__subclasses__(base):
+    subclasses: list[type] = type.__subclasses__(base)
+    for subclass in subclasses:
         yield from _family(subclass)
 
 

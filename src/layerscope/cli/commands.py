@@ -44,7 +44,7 @@ def _steps(options: argparse.Namespace, run: Path) -> slice:
 
 
 def _load(options: argparse.Namespace, run: Path, fit: bool = True) -> History:
-    window = options.window if options.window is not None else "auto" if fit else 1
+    window: Any = options.window if options.window is not None else "auto" if fit else 1
     history = reader.load(run, steps=_steps(options, run), window=window, **_choice(options))
     if not history:
         held = reader.facts(run)
@@ -64,7 +64,7 @@ def _past(options: argparse.Namespace, history: History, most: int | None = None
     """The steps before `history`, or at most so many of them."""
     stop = int(history.steps[0])
     steps = max(stop - (most or stop), 0), stop
-    choice = _choice(options) | {"mode": history.mode}
+    choice: dict[str, Any] = _choice(options) | {"mode": history.mode}
     whole = reader.load(options.run, steps=steps, window=options.window or "auto", **choice)
     if options.window:
         return whole

@@ -20,7 +20,7 @@ _RECENT = 20  # records
 
 
 class Totals:
-    """Each site's totals. With a `past`, its RMS is also given as a multiple of its recent median."""
+    """Each site's totals. A `past` adds its RMS as a multiple of its recent median."""
 
     @np.errstate(all="ignore")
     def __init__(

@@ -17,7 +17,7 @@ _by_model: weakref.WeakKeyDictionary[object, weakref.WeakSet[Watcher]] = weakref
 
 
 class Watcher:
-    """One monitor's entry among those of its model. It lives for as long as that monitor is open."""
+    """One open monitor's entry among those of its model."""
 
     def __init__(self, model: object, sites: Collection[Site]) -> None:
         self.sites, self.steps = sites, 0
@@ -29,9 +29,8 @@ class Watcher:
 
     def count_step(self) -> None:
         self.steps += 1
-        if self.steps == _PATIENCE:
-            if any(one.steps == before for one, before in self._earlier.items()):
-                notify(
-                    "an earlier monitor still watches this model and is not being stepped. That "
-                    "doubles the cost, and all passes add up in its open step; call its close()"
-                )
+        if self.steps == _PATIENCE and any(one.steps == at for one, at in self._earlier.items()):
+            notify(
+                "an earlier monitor still watches this model and is not being stepped. That "
+                "doubles the cost, and all passes add up in its open step; call its close()"
+            )

@@ -126,7 +126,8 @@ def load_in_detail(path: Path, steps: slice, whole: History, **choice: Any) -> H
     if touched.all() or (whole.steps == whole.last_steps)[touched].all():
         return whole
     span = int(whole.steps[touched][0]), int(whole.last_steps[touched][-1]) + 1
-    detail = load(path, steps=span, window="auto", **choice | {"mode": whole.mode})
+    choice["mode"] = whole.mode
+    detail = load(path, steps=span, window="auto", **choice)
     both = merge([whole.take(~touched), detail])
     return dataclasses.replace(both, channels=whole.channels, drift=whole.drift)
 
@@ -137,7 +138,8 @@ def by_rank(path: Path, whole: History, **choice: Any) -> Iterator[tuple[int, Hi
     window = max(int(whole.last_steps[-1] - whole.steps[0]) // _RANK_ENTRIES, 0) + 1
     for rank in ranks[:: -(-len(ranks) // _MOST_RANKS)] if len(ranks) > 1 else ():
         with contextlib.suppress(ValueError):  # a pipeline's stage may have none of those sites
-            yield rank, load(path, window=window, **choice | {"rank": rank, "mode": whole.mode})
+            choice.update(rank=rank, mode=whole.mode)
+            yield rank, load(path, window=window, **choice)
 
 
 def ranks_in(path: Path) -> list[int]:

@@ -63,10 +63,10 @@ def plot_depth(
             groups = by_role(subject.chosen)
             for axes, role in zip(panels, roles, strict=True):
                 columns = groups.get(role, [])
-                _draw(axes, depths[columns], *(one[columns] for one in points), colour)
+                _draw(axes, depths[columns], [one[columns] for one in points], colour)
         else:
             order = model_order(subject.chosen)
-            _draw(panels[0], np.arange(len(order)), *(one[order] for one in points), colour)
+            _draw(panels[0], np.arange(len(order)), [one[order] for one in points], colour)
     for axes in panels:
         drawn = np.concatenate([np.asarray(line.get_ydata()) for line in axes.lines])
         drawing.fit_scale(axes, drawn, decades=1)
@@ -93,7 +93,8 @@ def _at_step(subject: Subject, step: int, statistic: str) -> tuple[Array, Array,
     return measure(history, statistic)[cells], is_old, is_faulty(history)[cells]
 
 
-def _draw(axes: Axes, x: Array, values: Array, is_old: Array, faulty: Array, colour: Array) -> None:
+def _draw(axes: Axes, x: Array, points: list[Array], colour: Array) -> None:
+    values, is_old, faulty = points
     axes.plot(x, values, color=colour, marker="o", markersize=4, linewidth=1.2)
     axes.scatter(x[is_old], values[is_old], s=6, c="white", zorder=3)
     drawing.mark_steps(axes, x[faulty], legend=False)

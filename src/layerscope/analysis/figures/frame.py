@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -41,7 +41,8 @@ class Subject:
 
 def subjects_of(histories: Histories, kind: str | None, name: Name) -> list[Subject]:
     if isinstance(histories, History) or not isinstance(histories, Mapping):
-        return [Subject("", histories, choose(histories, kind, name))]
+        only = cast(History, histories)  # `choose` says so if it is something else
+        return [Subject("", only, choose(only, kind, name))]
     if not histories:
         raise ValueError("expected at least one history, as in {'before': a, 'after': b}")
     found = []

@@ -63,7 +63,9 @@ def plot_overview(
     marked = {}
     for axes, subject, run, own in zip(panels, subjects, runs, values, strict=True):
         is_by_role = group == "role" or (group == "auto" and has_roles(run))
-        groups = by_role(run) if is_by_role else {None: list(range(len(run)))}
+        groups: dict[str | None, list[int]] = {None: list(range(len(run)))}
+        if is_by_role:
+            groups = by_role(run)
         order = [column for columns in groups.values() for column in columns]
         x, y = drawing.step_edges(run), np.arange(len(run) + 1) - 0.5
         cells = np.ma.masked_invalid(np.minimum(own, 1e30 if against else np.inf)[:, order].T)
