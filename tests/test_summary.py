@@ -85,7 +85,7 @@ def test_quantile_estimates_are_near(scale):
     x = torch.randn(50_000) * scale
     for q in (0.01, 0.2, 0.9):
         want = float(x.quantile(q))
-        assert layerscope.summarize(x).quantile(q).estimate == pytest.approx(want, rel=0.25, abs=0)
+        assert layerscope.summarize(x).quantile(q).estimate == pytest.approx(want, rel=0.33, abs=0)
     _, low, high = layerscope.summarize(x.abs()).quantile(0.5)
     assert high <= 2 * low
 

@@ -126,13 +126,17 @@ def _print(found: Sequence[Any], as_json: bool) -> None:
 
 
 def report(options: argparse.Namespace) -> None:
-    from ..analysis.html.report import write
-
-    runs = [run for run in (options.run, options.compare) if run]
-    histories = [_load(options, run) for run in runs]
-    choice = _choice(options) | {"steps": _steps(options, options.run)}
-    ranks = reader.by_rank(options.run, histories[0], **choice)
-    print(write(options.output, histories, list(map(str, runs)), _thresholds(options), ranks))
+    history, other = (run and _load(options, run) for run in (options.run, options.compare))
+    steps = _steps(options, options.run)
+    written = layerscope.report(
+        history,
+        options.output,
+        compare=other,
+        labels=(str(options.run), str(options.compare)),
+        thresholds=_thresholds(options),
+        ranks=reader.by_rank(options.run, history, steps=steps, **_choice(options)),
+    )
+    print(written)
 
 
 def view(options: argparse.Namespace) -> None:

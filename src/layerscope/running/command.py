@@ -72,7 +72,7 @@ def _new_folder(start: Path) -> Path:
 def _conclude(runs: dict[Path, str], incidents: Path | None) -> None:
     from ..analysis.diagnosis.diagnose import diagnose
     from ..analysis.html.report import report
-    from ..storage.reader import load
+    from ..storage.reader import by_rank, load
 
     has_records = False
     for path, model in runs.items():
@@ -87,7 +87,10 @@ def _conclude(runs: dict[Path, str], incidents: Path | None) -> None:
             findings = diagnose(history)
             say(f"{model}, steps {history.steps[0]} to {history.last_steps[-1]}\n{findings}")
             say(f"the run is in {path}")
-            say(f"its report is {report(history, path / '_report.html')}")
+            page = report(
+                history, path / "_report.html", labels=(model, ""), ranks=by_rank(path, history)
+            )
+            say(f"its report is {page}")
             if incidents is None and any(finding.severity == "error" for finding in findings):
                 say("to keep the faulty batch too, run again with --incidents DIRECTORY")
         except (OSError, ValueError) as error:

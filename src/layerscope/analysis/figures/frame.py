@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any, cast
+from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -39,10 +39,9 @@ class Subject:
         return [finding for finding in diagnose(self.whole) if finding.severity != "info"]
 
 
-def subjects_of(histories: Histories, kind: str | None, name: Name) -> list[Subject]:
+def subjects_of(histories: Any, kind: str | None, name: Name) -> list[Subject]:
     if isinstance(histories, History) or not isinstance(histories, Mapping):
-        only = cast(History, histories)  # `choose` says so if it is something else
-        return [Subject("", only, choose(only, kind, name))]
+        return [Subject("", histories, choose(histories, kind, name))]
     if not histories:
         raise ValueError("expected at least one history, as in {'before': a, 'after': b}")
     found = []

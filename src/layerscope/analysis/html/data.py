@@ -1,33 +1,49 @@
-"""A history, thinned and packed for the page. Thinning keeps each window's peak."""
+"""Histories, thinned and packed for the page. Thinning keeps each window's peak.
+
+Arrays go site by site, so that the page finds a site's values in one stretch.
+"""
 
 from __future__ import annotations
 
 import base64
 import gzip
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from ...data.history import History
-from ...data.summary import Array, share
-from ..choice import at_most, needs_magnitudes
+from ...data.history import History, entries
+from ...data.sites import Site
+from ...data.summary import Array, Summary, share, unclamped_hist
+from ..arrangement import has_roles, model_order, places
+from ..choice import needs_magnitudes, usual_gaps, without_codes
+from ..diagnosis.evidence import median
+from ..measures import against_past, against_peers, expert_loads, is_faulty, update_ratios
 
-# Sites times entries, for all runs of a report together. They keep the file under 20 MB.
-_CURVE_CELLS, _HISTOGRAM_CELLS = 200_000, 50_000
+Zoom = tuple[int, int] | None
+"""The first and the last of the steps that should keep the most detail."""
+
+# These budgets are for all runs of a report together, and keep the file under 6 MB.
+_CURVE_CELLS = 170_000
+_HISTOGRAM_BYTES = 4_500_000
+_CHANNEL_CELLS = 150_000
+_ROUTING_CELLS = _RANK_CELLS = 300_000
+
+_MOST_ENTRIES = 2000
 _LEAST_SHARE = 1e-5
+_NO_RATIO, _FAULT = -128, 127  # the two bytes that are no ratio
 
 
-def packed_run(history: History, label: str, runs: int) -> dict[str, Any]:
-    """Arrays are site by site, so that the page finds a site's values in one stretch."""
-    sites = max(len(history), 1) * runs
-    curves = at_most(history, int(np.clip(_CURVE_CELLS // sites, 4, 2000)))
-    coarse = at_most(
-        curves, int(np.clip(_HISTOGRAM_CELLS * 104 // (history.table.bins + 64) // sites, 1, 300))
-    )
-    table = curves.table
-    peak = table.rms
-    if len(curves.steps) < len(history.steps):
-        peak = np.fmax.reduceat(history.table.rms, np.searchsorted(history.steps, curves.steps))
+@np.errstate(all="ignore")
+def packed_run(whole: History, runs: int, zoom: Zoom = None) -> dict[str, Any]:
+    history = without_codes(whole)
+    share_of_page = max(len(history), 1) * runs
+    curves = _thinned(history, np.clip(_CURVE_CELLS // share_of_page, 4, _MOST_ENTRIES), zoom)
+    row_bytes = history.table.bins + 68
+    coarse = _thinned(curves, np.clip(_HISTOGRAM_BYTES // row_bytes // share_of_page, 1, 300), zoom)
+    table, totals = curves.table, coarse.table.total()
+    starts = np.searchsorted(history.steps, curves.steps)
+    peak = np.fmax.reduceat(history.table.rms, starts)
     series = {
         "rms": peak,
         "mean": table.mean,
@@ -35,33 +51,181 @@ def packed_run(history: History, label: str, runs: int) -> dict[str, Any]:
         "absmax": table.absmax,
         "zeros": share(table.zeros, table.count),
         "nonfinite": share(table.nans + table.infs, table.count),
+        "ratio": update_ratios(curves),
     }
-    with np.errstate(over="ignore"):
-        floats = {name: _encoded(values.T.astype("<f4")) for name, values in series.items()}
-    counts = coarse.table
+    positions = np.argsort(model_order(history)).tolist()
+    gaps, coarse_gaps = (usual_gaps(one.table.count > 0).tolist() for one in (curves, coarse))
+    sites = [
+        {
+            **site._asdict(),
+            **place._asdict(),
+            "type": history.module_types.get(site.name, ""),
+            "position": positions[column],
+            "gap": gaps[column],
+            "histogramGap": coarse_gaps[column],
+            "needsMagnitudes": needs_magnitudes(totals[column]) or _is_far_outside(totals[column]),
+        }
+        for column, (site, place) in enumerate(zip(history, places(history), strict=True))
+    ]
     return {
-        "label": label,
         "mode": history.mode,
-        "sites": [
-            [*site, history.module_types.get(site.name, ""), needs_magnitudes(coarse[site])]
-            for site in history
-        ],
-        "steps": curves.steps.tolist(),
-        "lastSteps": curves.last_steps.tolist(),
-        "series": floats,
-        "histogramSteps": coarse.steps.tolist(),
-        "edges": counts.edges.tolist(),
-        "hist": _encoded(_log_shares(counts.hist, counts.count)),
-        "magnitudes": _encoded(_log_shares(counts.magnitudes, counts.count)),
+        "sites": sites,
+        "hasRoles": has_roles(history),
+        "windows": _windows(curves),
+        "series": {name: _floats(values.T) for name, values in series.items()},
+        "ratios": {
+            "past": _ratios(against_past(curves, peak).T),
+            "peers": _ratios(against_peers(curves, peak).T),
+        },
+        "histograms": _histograms(coarse),
+        "scalars": _scalars(whole, zoom),
+        "channels": _channels(history, runs),
+        "routing": _routing(whole.select(kind="routing"), runs, zoom),
     }
 
 
-def _log_shares(counts: Array, totals: Array) -> Array:
-    """One byte each: 0 for none, and 1 to 255 for shares from 1e-5 to 1, in steps of 5%."""
-    shares = np.clip(counts / np.maximum(totals, 1)[..., None], _LEAST_SHARE, 1)
+@np.errstate(all="ignore")
+def packed_ranks(whole: History, ranks: Iterable[tuple[int, History]]) -> dict[str, Any] | None:
+    """Each rank's RMS against the median rank's. The histories are dropped as they are read."""
+    history = without_codes(whole)
+    grid = _thinned(history.take(sites=np.zeros(len(history), bool)), 128, None)
+    numbers, sizes = [], []
+    for number, rank in ranks:
+        rank = rank.take((rank.steps >= grid.steps[0]) & (rank.steps <= grid.last_steps[-1]))
+        rank = rank.take(sites=np.array([site in history for site in rank], bool))
+        rank = rank.regrouped(grid.steps, grid.last_steps)
+        own = np.full((len(grid.steps), len(history)), np.nan, np.float32)
+        columns = np.array([history.columns[site] for site in rank], np.intp)
+        cells = np.ix_(np.searchsorted(grid.steps, rank.steps), columns)
+        own[cells] = np.where(is_faulty(rank), np.inf, rank.table.rms)
+        numbers.append(number)
+        sizes.append(own)
+    if len(numbers) < 2:
+        return None
+    shown = _thinned(grid, max(_RANK_CELLS // (len(numbers) * len(history)), 1), None)
+    peaks = np.fmax.reduceat(sizes, np.searchsorted(grid.steps, shown.steps), axis=1)
+    finite = np.where(np.isinf(peaks), np.nan, peaks)
+    usual = median(finite.reshape(len(numbers), -1)).reshape(peaks.shape[1:])
+    ratios = np.where(finite == usual, 1, finite / usual)
+    order = 2, 0, 1
+    return {
+        "numbers": numbers,
+        "windows": _windows(shown),
+        "ratios": _ratios(ratios.transpose(order), np.isinf(peaks).transpose(order)),
+    }
+
+
+def _thinned(history: History, most: int, zoom: Zoom) -> History:
+    """In about `most` entries. With a zoom, the steps on either side take an eighth as many."""
+    if len(history.steps) <= most:
+        return history
+    first, last = zoom or (0, np.inf)
+    before, after = history.last_steps < first, history.steps > last
+    outline = history.take(sites=np.zeros(len(history), bool))
+    found = []
+    for part, count in ((before, most // 8), (~before & ~after, most), (after, most // 8)):
+        if part.any():
+            own = outline.take(part)
+            span = int(own.last_steps[-1] - own.steps[0])
+            found.append(entries([own], span // max(count, 1) + 1 if part.sum() > count else 1))
+    steps, last_steps = map(np.concatenate, zip(*found, strict=True))
+    return history.regrouped(steps, last_steps)
+
+
+def _windows(history: History) -> dict[str, list[int]]:
+    return {"first": history.steps.tolist(), "last": history.last_steps.tolist()}
+
+
+def _is_far_outside(total: Summary) -> bool:
+    low, high = total.bins_range
+    return bool(total.max > 2 * high - low or total.min < 2 * low - high)
+
+
+def _histograms(history: History) -> dict[str, Any]:
+    """A row is the bins between their two clamped parts, zeros, magnitudes, and NaN or Inf."""
+    table = history.table[:, :]
+    parts = (table.below, unclamped_hist(table), table.above, table.zeros, table.magnitudes)
+    counts = np.dstack([*parts, table.nans + table.infs])
+    # One byte each: 0 for none, and 1 to 255 for shares from 1e-5 to 1, in steps of 5%.
+    shares = np.clip(counts / np.maximum(table.count, 1)[..., None], _LEAST_SHARE, 1)
     levels = np.rint(255 - 254 * np.log(shares) / np.log(_LEAST_SHARE))
-    return np.where(counts, levels, 0).astype(np.uint8).transpose(1, 0, 2)
+    return {
+        "windows": _windows(history),
+        "edges": table.edges.tolist(),
+        "levels": _packed("u8", np.where(counts, levels, 0).astype(np.uint8).transpose(1, 0, 2)),
+    }
 
 
-def _encoded(values: Array) -> str:
-    return base64.b64encode(gzip.compress(values.tobytes(), 6, mtime=0)).decode()
+def _scalars(history: History, zoom: Zoom) -> list[dict[str, Any]]:
+    found = []
+    bare = history.take(sites=np.zeros(len(history), bool))
+    for name, values in history.scalars.items():
+        given = bare.take(history.has_scalar(name))
+        if len(given.steps):
+            shown, values = (
+                _thinned(given, _MOST_ENTRIES // 2, zoom),
+                values[history.has_scalar(name)],
+            )
+            starts, is_finite = np.searchsorted(given.steps, shown.steps), np.isfinite(values)
+            found.append(
+                {
+                    "name": name,
+                    "windows": _windows(shown),
+                    "values": _floats(
+                        np.fmax.reduceat(np.where(is_finite, values, np.nan), starts)
+                    ),
+                    "faults": _floats(np.logical_or.reduceat(~is_finite, starts)),
+                }
+            )
+    return found
+
+
+def _channels(history: History, runs: int) -> list[dict[str, Any]]:
+    """Where there are too many, neighbours merge. Their largest RMS and earliest end survive."""
+    found = []
+    most = max(_CHANNEL_CELLS // runs // max(len(history.channels), 1), 8)
+    for site, totals in history.channels.items():
+        if site in history and len(totals):
+            width = -(-len(totals) // most)
+            starts = np.arange(0, len(totals), width)
+            found.append(
+                {
+                    **Site(*site)._asdict(),
+                    "count": len(totals),
+                    "width": width,
+                    "rms": _floats(np.fmax.reduceat(totals.rms, starts)),
+                    "lastActive": np.minimum.reduceat(totals.last_active, starts).tolist(),
+                }
+            )
+    return found
+
+
+def _routing(history: History, runs: int, zoom: Zoom) -> list[dict[str, Any]]:
+    experts = sum(tokens.shape[1] for tokens in history.tokens_per_expert.values())
+    if not experts:
+        return []
+    shown = _thinned(history.pruned(), np.clip(_ROUTING_CELLS // runs // experts, 4, 400), zoom)
+    return [
+        {"name": name, "windows": _windows(shown), "loads": _ratios(expert_loads(tokens).T)}
+        for name, tokens in shown.tokens_per_expert.items()
+    ]
+
+
+def _floats(values: Array) -> dict[str, str]:
+    """float32 without its lowest byte, which leaves four digits. Like bytes compress together."""
+    planes = np.ascontiguousarray(values, "<f4").view(np.uint8).reshape(-1, 4).T
+    return _packed("f24", planes[1:])
+
+
+def _ratios(values: Array, faults: Array | bool = False) -> dict[str, str]:
+    """A byte each, in steps of an eighth of a doubling."""
+    levels = np.nan_to_num(np.clip(np.rint(8 * np.log2(values)), -127, 126), nan=_NO_RATIO)
+    return _packed("ratio", np.where(faults, _FAULT, levels).astype(np.int8))
+
+
+def _packed(form: str, values: Array) -> dict[str, str]:
+    return {"packed": form, "bytes": compressed(values.tobytes())}
+
+
+def compressed(content: bytes) -> str:
+    return base64.b64encode(gzip.compress(content, 6, mtime=0)).decode()

@@ -3,49 +3,107 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import html
 import json
 import os
+from collections.abc import Iterable, Mapping
 from importlib.resources import files
 from pathlib import Path
 from string import Template
+from typing import Any, overload
 
 from plotly.offline import get_plotlyjs
 
 from ...data.history import History
 from ...files import local_path, write_atomically
 from ..choice import require_records
-from ..diagnosis.diagnose import diagnose
 from ..diagnosis.findings import Thresholds
-from .data import packed_run
+from .data import compressed, packed_ranks, packed_run
+from .verdict import judgement
+
+Ranks = Mapping[int, History] | Iterable[tuple[int, History]]
+
+# They share one scope.
+_SCRIPTS = (
+    "text",
+    "runs",
+    "view",
+    "panels",
+    "lines",
+    "heatmap",
+    "pointing",
+    "findings",
+    "evidence",
+    "histograms",
+    "overview",
+    "main",
+)
 
 
-def report(
+@dataclasses.dataclass(frozen=True, repr=False)
+class InlineReport:
+    """A report that shows itself in a notebook."""
+
+    html: str
+
+    def __repr__(self) -> str:
+        return "A layerscope report. It shows in a notebook; elsewhere, give report() a path."
+
+    def _repr_html_(self) -> str:
+        style = "width: 100%; height: 800px; border: 1px solid #d8dce4"
+        return f'<iframe title="layerscope report" style="{style}" srcdoc="{html.escape(self.html)}"></iframe>'
+
+
+@overload
+def report(history: History, path: str | os.PathLike[str], **options: Any) -> Path: ...
+@overload
+def report(history: History, path: None = None, **options: Any) -> InlineReport: ...
+def report(  # type: ignore[misc]
     history: History,
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | None = None,
     *,
     compare: History | None = None,
     labels: tuple[str, str] = ("this run", "other run"),
     thresholds: Thresholds | None = None,
-) -> Path:
-    """Writes the findings, an overview and every layer's curves, with `compare` beside them.
+    ranks: Ranks = (),
+) -> Path | InlineReport:
+    """Writes a verdict, its evidence and every layer's curves, with `compare` beside them.
+
+    Without a `path`, the result shows in a notebook. `ranks` holds each rank's own history by its
+    number, for a view by rank.
 
     >>> report(getfixture("history"), getfixture("tmp_path") / "report.html").name
     'report.html'
     """
     histories = [history] if compare is None else [history, compare]
-    runs = []
-    for one, label in zip(histories, labels, strict=False):
+    for one in histories:
         require_records(one)
-        findings = [dataclasses.asdict(finding) for finding in diagnose(one, thresholds)]
-        runs.append(packed_run(one, label, len(histories)) | {"findings": findings})
-    assets = files(__package__)
-    page = Template((assets / "page.html").read_text("utf-8")).substitute(
-        style=(assets / "page.css").read_text("utf-8"),
-        script=(assets / "page.js").read_text("utf-8"),
-        plotly=get_plotlyjs(),
-        runs=json.dumps(runs).replace("<", "\\u003c"),  # so that no name can end the script
-    )
+    by_rank = packed_ranks(history, ranks.items() if isinstance(ranks, Mapping) else ranks)
+    runs = [packed_run(one, len(histories)) for one in histories]
+    text = page(judgement(histories, labels, thresholds) | {"runs": runs, "ranks": by_rank})
+    if path is None:
+        return InlineReport(text)
     target = local_path(path)
     target.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(target, lambda draft: draft.write_text(page, "utf-8"), durable=False)
+    write_atomically(target, lambda draft: draft.write_text(text, "utf-8"), durable=False)
     return target
+
+
+def page(content: Mapping[str, Any] | None) -> str:
+    """Without `content`, the page fetches it from the server that sent the page."""
+    assets = files(__package__)
+    return Template((assets / "page.html").read_text("utf-8")).substitute(
+        connect="'none'" if content else "'self'",
+        style=(assets / "page.css").read_text("utf-8"),
+        script="\n".join((assets / "script" / f"{one}.js").read_text("utf-8") for one in _SCRIPTS),
+        plotly=_plotly(),
+        content=json.dumps(content, separators=(",", ":")).replace(
+            "<", "\\u003c"
+        ),  # so that no name can end the script
+    )
+
+
+@functools.cache
+def _plotly() -> str:
+    return compressed(get_plotlyjs().encode())

@@ -1,0 +1,147 @@
+// The scalars, and the panels of the chosen site or of the sites that a search has found.
+const SCALAR_NAMES = { loss: "loss", lr: "learning rate", grad_norm: "gradient norm" };
+const CHART_HEIGHT = 150;
+const PROOF_HEIGHT = 220;
+
+function scalarPanel(name, height = CHART_HEIGHT) {
+  const draw = (box) => {
+    const lines = report.runs.flatMap((run) => run.scalars.filter((one) => one.name === name).map(({ windows, values, faults }) => {
+      return lineByStep(labelled(run, name), run.colour, windows, values, faults, true);
+    }));
+    return drawLines(box, lines, { marks: faultSteps(), isLinear: /^lr(_\d+)?$/.test(name) && report.runs.length < 2 });
+  };
+  return { title: Object.hasOwn(SCALAR_NAMES, name) ? SCALAR_NAMES[name] : name, height, draw };
+}
+
+function showScalars() {
+  const names = new Set(report.runs.flatMap((run) => run.scalars.map((one) => one.name)));
+  const usualFirst = new Set([...Object.keys(SCALAR_NAMES).filter((name) => names.has(name)), ...names]);
+  showPanels("scalars", [...usualFirst].map((name) => scalarPanel(name)));
+}
+
+function showEvidence() {
+  const { site, listed, search, finding, kind } = view;
+  const isOfFinding = finding && !site && !search && !choices.kind;
+  const sites = site ? [site] : search ? sample(listed, MOST_LINES) : [];
+  const colourOf = (one, run) => (site ? run.colour : shade(sites.indexOf(one) / Math.max(sites.length - 1, 1)));
+  const some = sites.length < listed.length ? `${sites.length} of the ` : "";
+  let title = `${spoken(kind)}: size from input to output`;
+  if (site) title = `${shown(site.name)}${site.type ? ` (${site.type})` : ""}: ${spoken(kind)}`;
+  else if (search) title = listed.length ? `${some}${listed.length} sites that match “${search}”: ${spoken(kind)}` : `No site matches “${search}”`;
+  else if (isOfFinding) title = finding.kind === "scalar" ? `${finding.name}, around step ${finding.step}` : `${shown(finding.name)} has no ${spoken(finding.kind)} to show`;
+  byId("title").textContent = title;
+
+  const legend = site || !search ? report.runs.map((run) => [run.label, run.colour]).slice(0, report.runs.length > 1 ? 2 : 0) : sample(sites, 12).map((one) => [shown(one.name), colourOf(one)]);
+  byId("legend").replaceChildren(...legend.map(([label, colour]) => element("span", { style: `border-color: ${colour}` }, label)));
+
+  const curve = (statistic, height = CHART_HEIGHT) => curvePanel(sites, statistic, colourOf, height);
+  const isFaulty = sites.some((one) => runsWith(one.key).some((run) => seriesOf(run, "nonfinite", one.key).some((share) => share > 0)));
+  const statistics = sites.length ? ["rms", "mean", "std", "absmax", "zeros", ...(isFaulty ? ["nonfinite"] : [])] : [];
+  let proof = [depthPanel(view.steps[0]), depthPanel(view.steps[1])];
+  if (sites.length) {
+    const lead = leadingStatistic(site);
+    proof = [curve(lead, PROOF_HEIGHT), ...(site ? particularPanels(site) : [])];
+    if (statistics.includes(lead)) statistics.splice(statistics.indexOf(lead), 1);
+  } else if (search) {
+    proof = [];
+  } else if (isOfFinding) {
+    proof = [...(finding.kind === "scalar" ? [scalarPanel(finding.name, PROOF_HEIGHT)] : []), depthPanel(finding.step)];
+  }
+  showPanels("proof", proof);
+  showPanels("curves", statistics.map((statistic) => curve(statistic)));
+  byId("scales").hidden = !site;
+  showPanels("histograms", site ? histogramPanels(site) : []);
+}
+
+/** The open finding, if it is about this site. */
+function findingOf(site) {
+  const { finding } = view;
+  return site && finding && [finding.name, ...finding.also].includes(site.name) ? finding : undefined;
+}
+
+function leadingStatistic(site) {
+  const hasRatio = view.kind === "update" && report.kinds.includes("weight");
+  const byCode = { dead: "zeros", outliers: "absmax", attention: "absmax", precision: "absmax" };
+  return byCode[findingOf(site)?.code] ?? (hasRatio ? "ratio" : view.kind === "attention" ? "absmax" : "rms");
+}
+
+function curvePanel(sites, statistic, colourOf, height) {
+  const marks = findingOf(view.site) ? [view.finding.step] : [];
+  const peers = height === PROOF_HEIGHT && view.site && report.runs.length < 2 ? sample(peersOf(view.site), MOST_LINES) : [];
+  const draw = (box) => {
+    const own = sites.flatMap((site) => runsWith(site.key).map((run) => {
+      const dash = !view.site && run !== report.runs[0] ? "dot" : undefined;
+      return { ...lineOfSite(run, site.key, statistic, colourOf(site, run)), dash, width: view.site ? 1.8 : undefined };
+    }));
+    const others = peers.filter((one) => one !== view.site).map((one) => ({ ...lineOfSite(report.runs[0], one.key, statistic, "#c9ced8"), faults: null }));
+    return drawLines(box, [...others, ...own], { marks, range: statistic === "zeros" ? [-0.05, 1.05] : undefined });
+  };
+  const title = `${MEANINGS[statistic]}${peers.length > 1 ? ", with the other blocks in grey" : ""}`;
+  return { title, height, draw, shows: [sites.map((site) => site.key), marks] };
+}
+
+const peersOf = (site) => (site.depth === null ? [] : [...report.sites.values()].filter((one) => one.kind === site.kind && one.role === site.role));
+
+/** What only some sites have, and the depth at which a fault stands. */
+function particularPanels(site) {
+  const finding = findingOf(site);
+  const panels = [];
+  const entropy = report.sites.get(`attention:${site.name}[entropy]`);
+  if (site.kind === "attention" && entropy) {
+    panels.push({ ...curvePanel([entropy], "mean", (_, run) => run.colour, PROOF_HEIGHT - 1), title: "entropy, in nats" });
+  }
+  for (const run of runsWith(site.key)) {
+    const router = site.kind === "routing" && run.routing.find((one) => one.name === site.name);
+    if (router) panels.push(routingPanel(run, router));
+  }
+  if (finding && !["routing", "attention", "dead", "outliers"].includes(finding.code)) panels.push(depthPanel(finding.step));
+  if (report.runs.some((run) => run.channels.some((one) => keyOf(one) === site.key))) {
+    panels.push(finding?.code === "dead" ? channelPanel(site, "lastActive", "last step in which each channel was not zero") : channelPanel(site, "rms", "RMS of each channel"));
+  }
+  return panels;
+}
+
+function depthPanel(step) {
+  const sites = [...report.sites.values()].filter((one) => one.kind === view.kind);
+  const draw = (box) => {
+    const lines = report.runs.map((run) => {
+      const entry = run.windows.first.findLastIndex((first) => first <= step);
+      const points = sites.flatMap((site, x) => {
+        const faults = seriesOf(run, "nonfinite", site.key);
+        const at = faults ? faults.findLastIndex((share, index) => index <= entry && !Number.isNaN(share)) : -1;
+        return at < 0 ? [] : [{ site, x, at, y: seriesOf(run, "rms", site.key)[at], isFaulty: faults[at] > 0 }];
+      });
+      const tell = (index) => {
+        const { site, y, at, isFaulty } = points[index];
+        return `${labelled(run, shown(site.name))}: ${number(y, 4)} in ${stepsOf(run.windows, at)}${isFaulty ? ", with NaN or Inf" : ""}`;
+      };
+      return { colour: run.colour, x: points.map((one) => one.x), y: points.map((one) => one.y), faults: points.map((one) => one.isFaulty), tell };
+    });
+    return drawLines(box, lines, { axis: "site, from input to output", marks: view.site ? [sites.indexOf(view.site)] : [], isDots: sites.length > 40 });
+  };
+  return { title: `RMS of every ${spoken(view.kind)} at step ${step}`, height: PROOF_HEIGHT, draw, shows: view.site?.key };
+}
+
+function channelPanel(site, field, title) {
+  const draw = (box) => {
+    const lines = report.runs.flatMap((run) => run.channels.filter((one) => keyOf(one) === site.key).map((totals) => {
+      const y = Array.from(totals[field]);
+      const tell = (index) => {
+        const [first, last] = [index * totals.width, Math.min((index + 1) * totals.width, totals.count) - 1];
+        const value = field === "rms" ? `RMS ${number(y[index])}` : y[index] < 0 ? "always zero" : `last active in step ${y[index]}`;
+        return labelled(run, `${first < last ? `one of the channels ${first} to ${last}` : `channel ${first}`}: ${value}`);
+      };
+      return { colour: run.colour, x: y.map((_, index) => index * totals.width), y, tell };
+    }));
+    return drawLines(box, lines, { axis: "channel", isDots: true, isLinear: field !== "rms" });
+  };
+  return { title, height: PROOF_HEIGHT, draw, shows: site.key };
+}
+
+function routingPanel(run, { name, windows, loads }) {
+  const entries = windows.first.length;
+  const rows = counting(loads.length / entries).map((expert) => ({ label: `expert ${expert}`, values: loads.subarray(expert * entries, (expert + 1) * entries) }));
+  const tell = (row, entry) => `${row.label}: ${number(row.values[entry], 2)} times an even share`;
+  const draw = (box) => drawMap(box, { windows, rows, tell, scale: ratioScale(), gutter: 72 });
+  return { title: labelled(run, "tokens of each expert, against an even share"), height: PROOF_HEIGHT, draw, shows: name };
+}

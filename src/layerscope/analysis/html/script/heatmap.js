@@ -1,0 +1,153 @@
+// Heat maps of rows by steps. Plotly's are too slow for a thousand rows, and would drop the one odd
+// row where several share a pixel, so these are painted on a canvas.
+//
+// A map is {windows, rows, scale, tell(row, entry), gutter, open(row), zoom(first, last)}.
+// A row is {label, values, faults, gap, group, isCulprit, isChosen, isLandmark}. A landmark stands apart.
+const MAP_FOOT = 30;
+const MAP_BAR = 58;
+const LABEL_HEIGHT = 12;
+const NOTHING = [224, 226, 230];
+
+const mapHeight = (rows, each = 18, most = 620) => clamp(rows * each, 36, most) + MAP_FOOT + 8;
+
+/** `level` runs from 0 to 255. Of cells that share a pixel, the one with the most `weight` shows. */
+function colourScale(low, high, { isLog, isDiverging, unit = "" } = {}) {
+  const along = isLog ? Math.log : (value) => value;
+  const [start, length] = [along(low), along(high) - along(low) || 1];
+  const level = (value) => clamp(Math.round((255 * (along(value) - start)) / length), 0, 255);
+  const middle = isLog ? Math.sqrt(low) * Math.sqrt(high) : (low + high) / 2;
+  return {
+    level,
+    isZeroBlack: isLog,
+    colours: isDiverging ? DIVERGING : SEQUENTIAL,
+    weight: isDiverging ? (at) => 2 * Math.abs(at - 127.5) : (at) => at,
+    labels: [high, middle, low].map((value) => number(value, 2) + unit),
+  };
+}
+
+const ratioScale = (widest = 10) => colourScale(1 / widest, widest, { isLog: true, isDiverging: true, unit: "×" });
+
+/** The entry that a row shows at `entry`: a value lasts until its site is due again. */
+function heldEntry(row, entry) {
+  for (let at = entry; at >= 0 && at > entry - (row.gap ?? 1); at--) {
+    if (!Number.isNaN((row.faults ?? row.values)[at])) return at;
+  }
+  return -1;
+}
+
+function drawMap(box, map) {
+  if (box.data) Plotly.purge(box);
+  const gutter = Math.min(map.gutter ?? 64, 0.38 * box.clientWidth);
+  const size = { gutter, width: Math.max(Math.floor(box.clientWidth - gutter - MAP_BAR), 1), height: box.clientHeight - MAP_FOOT - 8 };
+  const [first, last] = view.steps;
+  size.x = (step) => ((step - first + 0.5) / (last - first + 1)) * size.width;
+  size.step = (x) => first - 0.5 + (x / size.width) * (last - first + 1);
+  const canvas = element("canvas", { width: size.width, height: size.height });
+  canvas.style.left = `${gutter}px`;
+  const columns = columnsOf(map.windows, size);
+  paint(canvas.getContext("2d"), map, size, columns);
+
+  // The frame stays, so that the keyboard's focus survives each new drawing.
+  const frame = box.querySelector(".map") ?? element("div", { className: "map", tabIndex: 0, role: "application" });
+  frame.ariaLabel = box.previousSibling.textContent;
+  frame.style.height = `${size.height + MAP_FOOT}px`;
+  frame.replaceChildren(canvas, ...rowLabels(map.rows, size), ...stepLabels(size), ...colourBar(map.scale, size));
+  if (!frame.parentNode) box.replaceChildren(frame);
+  listenToMap(frame, canvas, map, size, columns);
+}
+
+/** The pixels of each entry in view. An entry reaches to the next, so that skipped steps leave no stripes. */
+function columnsOf({ first, last }, size) {
+  const stride = first.length > 1 ? first.at(-1) - last.at(-2) : 1;
+  return counting(first.length)
+    .map((entry) => [entry, size.x(first[entry] - 0.5), size.x((first[entry + 1] ?? last[entry] + stride) - 0.5)])
+    .filter(([, left, right]) => right > 0 && left < size.width)
+    .map(([entry, left, right]) => ({ entry, left: Math.max(Math.floor(left), 0), right: Math.min(Math.max(Math.floor(right), Math.floor(left) + 1), size.width) }));
+}
+
+function paint(context, { rows, scale, marks = [] }, { width, height, x }, columns) {
+  const ZERO = 256;
+  const colours = [...scale.colours, [0, 0, 0]].map(([red, green, blue]) => (255 << 24) | (blue << 16) | (green << 8) | red);
+  const bands = Math.min(rows.length, height);
+  const pixels = new Uint32Array(width * bands);
+  const weights = new Float32Array(width * bands).fill(-1);
+  const faults = new Map();
+  for (const [index, row] of rows.entries()) {
+    const band = Math.floor((index * bands) / rows.length);
+    for (const { entry, left, right } of columns) {
+      const at = heldEntry(row, entry);
+      const value = row.values[at];
+      if (at >= 0 && (row.faults ? row.faults[at] > 0 : value === Infinity)) faults.set(band * width + left, [band, left, right]);
+      if (at < 0 || Number.isNaN(value)) continue;
+      const level = value === 0 && scale.isZeroBlack ? ZERO : scale.level(value);
+      const weight = level === ZERO ? ZERO : scale.weight(level);
+      for (let pixel = band * width + left; pixel < band * width + right; pixel++) {
+        if (weight <= weights[pixel]) continue;
+        weights[pixel] = weight;
+        pixels[pixel] = colours[level];
+      }
+    }
+  }
+  context.fillStyle = `rgb(${NOTHING})`;
+  context.fillRect(0, 0, width, height);
+  if (!bands) return;
+  const picture = element("canvas", { width, height: bands });
+  picture.getContext("2d").putImageData(new ImageData(new Uint8ClampedArray(pixels.buffer), width, bands), 0, 0);
+  context.imageSmoothingEnabled = false;
+  context.drawImage(picture, 0, 0, width, height);
+  context.fillStyle = "#8a93a6";
+  for (let index = 1; index < rows.length; index++) {
+    const [above, row] = [rows[index - 1], rows[index]];
+    if (above.group !== row.group || above.isLandmark || row.isLandmark) context.fillRect(0, Math.round((index * height) / rows.length), width, 1);
+  }
+  context.fillStyle = ALARM;
+  for (const [band, left, right] of faults.values()) {
+    context.fillRect(Math.min(left, width - 3), Math.min(Math.floor((band * height) / bands), height - 3), Math.max(right - left, 3), Math.max(Math.ceil(height / bands), 3));
+  }
+  for (const step of marks) for (let y = 0; y < height; y += 6) context.fillRect(Math.round(x(step - 0.5)), y, 1, 2);
+}
+
+function placed(className, text, style) {
+  const made = element("div", { className }, text);
+  for (const [name, value] of Object.entries(style)) made.style[name] = typeof value === "number" ? `${value}px` : value;
+  return made;
+}
+
+/** Every row if there is room. Otherwise the culprits come first, and then roles or as many rows as fit. */
+function rowLabels(rows, { gutter, height }) {
+  const each = height / rows.length;
+  const all = rows.map((row, index) => ({ ...row, y: (index + 0.5) * each }));
+  const groups = [...Map.groupBy(all.filter((row) => row.group), (row) => row.group)];
+  const roles = groups.map(([label, members]) => ({ label, y: (members[0].y + members.at(-1).y) / 2, room: (members.length * each) / 2 }));
+  const plain = each >= LABEL_HEIGHT ? all : roles.length > 1 ? roles : [...all.filter((row) => row.isLandmark), ...all.filter((_, index) => index % Math.ceil((1.5 * LABEL_HEIGHT) / each) === 0)];
+  const labels = [];
+  const isFree = (y) => labels.every((other) => Math.abs(other.y - y) >= LABEL_HEIGHT - 0.01);
+  for (const row of new Set([...all.filter((one) => one.isChosen), ...all.filter((one) => one.isCulprit), ...plain])) {
+    const y = [0, -LABEL_HEIGHT, LABEL_HEIGHT].filter((shift) => Math.abs(shift) <= (row.room ?? 0)).map((shift) => row.y + shift).find(isFree);
+    if (y !== undefined && row.label) labels.push({ ...row, y });
+  }
+  return labels.sort((a, b) => a.y - b.y).map((row) => {
+    const className = `row${row.isCulprit ? " culprit" : ""}${row.isChosen ? " chosen" : ""}`;
+    return placed(className, element("bdi", { dir: "ltr", title: row.label }, row.label), { top: row.y - LABEL_HEIGHT / 2, width: gutter });
+  });
+}
+
+function stepLabels({ gutter, width, height, x }) {
+  const [first, last] = view.steps;
+  const rough = Math.max(((last - first + 1) * 70) / width, 1);
+  const stride = [1, 2, 5, 10].map((digit) => digit * 10 ** Math.floor(Math.log10(rough))).find((one) => one >= rough);
+  const labels = [placed("tick", "step", { left: gutter + width / 2, top: height + 14 })];
+  for (let step = Math.ceil(first / stride) * stride; step <= last; step += stride) {
+    labels.push(placed("tick", String(step), { left: gutter + x(step), top: height + 1 }));
+  }
+  return labels;
+}
+
+function colourBar({ colours, labels }, { gutter, width, height }) {
+  const [left, length] = [gutter + width + 5, Math.min(height, 160)];
+  const background = `linear-gradient(to top, ${sample(colours, 9).map((colour) => `rgb(${colour})`)})`;
+  return [
+    placed("", "", { left, width: 8, height: length, background }),
+    ...labels.map((label, index) => placed("", label, { left: left + 11, top: (index * (length - 14)) / 2 })),
+  ];
+}

@@ -1,0 +1,90 @@
+// Line charts, drawn by Plotly. A line is {x, y, faults, colour, tell(point)}, where `tell` gives the
+// text for the pointer.
+const MOST_LINES = 32;
+const PLOTLY_CONFIG = { displayModeBar: false, doubleClick: false, showTips: false, showAxisDragHandles: false };
+
+/** `faults` is NaN at the entries that the line does not have. */
+function lineByStep(label, colour, windows, values, faults, isPeak) {
+  const entries = entriesInView(windows).filter((entry) => !Number.isNaN(faults[entry]));
+  return {
+    colour,
+    x: entries.map((entry) => clamp((windows.first[entry] + windows.last[entry]) / 2, ...view.steps)),
+    y: entries.map((entry) => values[entry]),
+    faults: entries.map((entry) => faults[entry] > 0),
+    tell(point) {
+      const entry = entries[point];
+      const when = isPeak && windows.first[entry] < windows.last[entry] ? "at its peak in" : "in";
+      return `${label}: ${number(values[entry], 4)} ${when} ${stepsOf(windows, entry)}${faults[entry] > 0 ? ", with NaN or Inf" : ""}`;
+    },
+  };
+}
+
+function lineOfSite(run, key, statistic, colour) {
+  const label = labelled(run, shown(report.sites.get(key).name));
+  const line = lineByStep(label, colour, run.windows, seriesOf(run, statistic, key), seriesOf(run, "nonfinite", key), statistic === "rms");
+  return { ...line, key };
+}
+
+/** Options: `axis` names an axis other than steps, `marks` are steps, and `range` fixes the height. */
+async function drawLines(box, lines, { axis, marks = [], range, isLinear, isDots } = {}) {
+  const values = lines.map((line) => line.y);
+  const [low, high] = limitsOf(values, (value) => value !== 0);
+  const isLog = !range && !isLinear && low > 0 && high > 50 * low;
+  const traces = lines.map((line) => ({
+    x: line.x,
+    y: line.y,
+    mode: isDots ? "markers" : line.x.length < 30 && lines.length < 8 ? "lines+markers" : line.x.length < 2 ? "markers" : "lines",
+    line: { color: line.colour, width: line.width ?? (lines.length > 4 ? 1 : 1.6), dash: line.dash },
+    marker: { size: 4 },
+    hoverinfo: "none",
+  }));
+  // What has no place on the scale gets a mark at its edge.
+  const edgeMarks = [];
+  for (const [y, marker, applies] of [
+    [0.96, { color: ALARM, symbol: "x", size: 8 }, (line, point) => line.faults?.[point]],
+    [0.02, { color: "black", symbol: "triangle-down", size: 6 }, (line, point) => isLog && line.y[point] === 0],
+  ]) {
+    const found = new Map();
+    for (const line of lines) line.x.forEach((x, point) => applies(line, point) && !found.has(x) && found.set(x, () => line.tell(point)));
+    if (!found.size) continue;
+    traces.push({ x: [...found.keys()], y: Array(found.size).fill(y), yaxis: "y2", mode: "markers", marker, hoverinfo: "none" });
+    edgeMarks.push({ tell: (point) => [...found.values()][point]() });
+  }
+  const [first, last] = axis ? limitsOf(lines.map((line) => line.x)) : view.steps;
+  const layout = {
+    width: box.clientWidth,
+    height: box.clientHeight,
+    margin: { t: 6, b: 32, l: 48, r: 8 },
+    font: { size: 10 },
+    showlegend: false,
+    hovermode: lines.length > 3 ? "closest" : "x",
+    hoverdistance: 60,
+    xaxis: {
+      title: { text: axis ?? "step", standoff: 2 },
+      range: first <= last ? [first - 0.5, last + 0.5] : undefined,
+      fixedrange: Boolean(axis),
+      dtick: last - first < 8 ? 1 : undefined,
+      zeroline: false,
+    },
+    yaxis: { type: isLog ? "log" : "linear", range, autorange: !range, fixedrange: true, exponentformat: "e", zeroline: false, dtick: isLog ? Math.ceil(Math.log10(high / low) / 4) : undefined },
+    yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true },
+    shapes: marks.map((x) => ({ type: "line", x0: x, x1: x, y0: 0, y1: 1, yref: "paper", line: { color: ALARM, width: 1, dash: "dot" } })),
+  };
+  const isNew = !box.data;
+  if (isNew) box.replaceChildren();
+  box.lines = [...lines, ...edgeMarks];
+  await Plotly.react(box, traces, layout, PLOTLY_CONFIG);
+  if (isNew) listenToLines(box);
+}
+
+function listenToLines(box) {
+  box.on("plotly_hover", ({ points, event }) => {
+    const texts = new Set(points.map((point) => box.lines[point.curveNumber].tell(point.pointIndex)));
+    if (event) showTip([...texts].join("\n"), event.clientX, event.clientY);
+  });
+  box.on("plotly_unhover", hideTip);
+  box.on("plotly_doubleclick", () => choose(NO_ZOOM));
+  box.on("plotly_relayout", (change) => {
+    if ("xaxis.range[0]" in change) zoomTo(change["xaxis.range[0]"], change["xaxis.range[1]"]);
+  });
+}

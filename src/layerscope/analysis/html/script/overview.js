@@ -1,0 +1,109 @@
+// All sites of one kind: as a heat map, as a chart for each role, and rank against rank.
+const MOST_ROLES = 48;
+
+function showOverview() {
+  const { listed, colour, group } = view;
+  const grouped = group === "role" ? byRole(listed) : [[undefined, listed]];
+  const everything = grouped.flatMap(([role, sites]) => sites.map((site) => ({ site, role })));
+  const [top, bottom] = view.rows && view.rows[0] < everything.length ? view.rows : [0, everything.length];
+  const entries = everything.slice(top, bottom + 1);
+  const draw = (box, run) => {
+    const culprits = new Set([...faultsOf(run), view.finding ?? {}].map((finding) => finding.name));
+    const absent = new Float32Array(run.windows.first.length).fill(NaN);
+    const rows = entries.map(({ site, role }) => ({
+      key: site.key,
+      label: shown(site.name),
+      group: role,
+      values: seriesOf(run, colour, site.key) ?? absent,
+      faults: seriesOf(run, "nonfinite", site.key) ?? absent,
+      gap: run.sites[run.columns.get(site.key)]?.gap,
+      isCulprit: culprits.has(site.name) && run.columns.has(site.key),
+      isChosen: site === view.site,
+    }));
+    const tell = (row, entry) => {
+      const value = row.values[entry];
+      const text = colour in run.ratios ? (Number.isNaN(value) ? "nothing to compare" : `${number(value, 2)} times`) : number(value, 4);
+      return `${row.label}\n${MEANINGS[colour]}: ${text}${row.faults[entry] > 0 ? ", with NaN or Inf" : ""}`;
+    };
+    drawMap(box, {
+      windows: run.windows,
+      rows,
+      tell,
+      scale: overviewScale(entries.map(({ site }) => site.key)),
+      gutter: 16 + 7 * Math.max(...rows.map((row) => row.label.length)),
+      marks: faultsOf(run).map((finding) => finding.step),
+      open: (row) => chooseSite(row.key),
+      zoom: (first, last) => ({ rows: `${top + first}-${top + last}` }),
+    });
+  };
+  showPanels("overview", report.runs.filter(() => entries.length).map((run) => ({
+    title: labelled(run, `${spoken(view.kind)}: ${MEANINGS[colour]}`),
+    height: mapHeight(entries.length),
+    shows: [view.search, group, top, bottom, view.site?.key, view.finding?.name],
+    draw: (box) => draw(box, run),
+  })));
+}
+
+/** It is the same for all runs, so that they can be compared. */
+function overviewScale(keys) {
+  const { colour } = view;
+  if (colour === "past" || colour === "peers") return ratioScale();
+  if (colour === "zeros") return colourScale(0, 1);
+  const values = report.runs.flatMap((run) => {
+    const entries = entriesInView(run.windows);
+    return keys.map((key) => seriesOf(run, colour, key)?.subarray(entries[0] ?? 0, entries.at(-1) + 1) ?? []);
+  });
+  const [low, high] = limitsOf(values, (value) => value !== 0);
+  if (low > high) return colourScale(0.1, 10, { isLog: true });
+  const widest = Math.max(-low, high);
+  return colour === "mean" ? colourScale(-widest, widest, { isDiverging: true }) : colourScale(low, high, { isLog: true });
+}
+
+function showRoles() {
+  const statistic = view.colour in report.runs[0].ratios ? leadingStatistic() : view.colour;
+  const roles = view.hasRoles ? byRole(view.listed).filter(([, sites]) => sites[0].depth !== null) : [];
+  byId("roles").parentNode.hidden = !roles.length;
+  showPanels("roles", roles.slice(0, MOST_ROLES).flatMap(([role, members]) => report.runs.map((run) => {
+    const culprits = new Set(faultsOf(run).map((finding) => finding.name));
+    const own = members.filter((site) => run.columns.has(site.key));
+    const sites = [...new Set([...sample(own, MOST_LINES), ...own.filter((site) => culprits.has(site.name))])];
+    const colourOf = (site) => shade(site.depth / Math.max(members.at(-1).depth, 1));
+    return {
+      title: labelled(run, `${role}: ${MEANINGS[statistic]}${sites.length < own.length ? `, ${sites.length} of ${own.length} blocks` : ""}`),
+      height: CHART_HEIGHT,
+      shows: [view.kind, view.search],
+      draw: (box) => drawLines(box, sites.map((site) => lineOfSite(run, site.key, statistic, colourOf(site)))),
+    };
+  })));
+}
+
+function showRanks() {
+  const [run] = report.runs;
+  byId("ranks").parentNode.hidden = !report.ranks;
+  const panel = (sites, title) => {
+    const { numbers, windows, ratios } = report.ranks;
+    const entries = windows.first.length;
+    const rowOf = (rank, index) => {
+      const row = { label: `rank ${rank}`, values: new Float32Array(entries).fill(NaN), sites: [], isCulprit: view.finding?.rank === rank };
+      for (const site of sites) {
+        const start = (run.columns.get(site.key) * numbers.length + index) * entries;
+        ratios.subarray(start, start + entries).forEach((ratio, entry) => {
+          if (Number.isNaN(ratio) || Math.abs(Math.log(ratio)) <= Math.abs(Math.log(row.values[entry]))) return;
+          row.values[entry] = ratio;
+          row.sites[entry] = site;
+        });
+      }
+      return row;
+    };
+    const tell = ({ label, values, sites }, entry) => {
+      return `${label}, ${shown(sites[entry].name)}: ${values[entry] === Infinity ? "NaN or Inf" : `${number(values[entry], 2)} times the median rank's RMS`}`;
+    };
+    const draw = (box) => drawMap(box, { windows, rows: numbers.map(rowOf), tell, scale: ratioScale(4) });
+    return { title: `${title}, against the median rank`, height: mapHeight(numbers.length, 18, 400), draw, shows: [view.kind, view.search, view.finding?.rank] };
+  };
+  const own = report.ranks ? view.listed.filter((site) => run.columns.has(site.key)) : [];
+  showPanels("ranks", [
+    ...(own.length ? [panel(own, `each rank's oddest ${spoken(view.kind)}`)] : []),
+    ...(own.includes(view.site) ? [panel([view.site], shown(view.site.name))] : []),
+  ]);
+}

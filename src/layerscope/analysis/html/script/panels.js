@@ -1,0 +1,49 @@
+// Keeps the figures in step with the view. They are drawn one at a time, those on the screen first,
+// so that a click never waits for all of them.
+const waiting = new Map();
+let isDrawing = false;
+
+/** A panel is {title, height, shows, draw(box)}. It is drawn again only if what it `shows` has changed. */
+function showPanels(id, panels) {
+  const holder = byId(id);
+  while (holder.children.length > panels.length) discard(holder.lastChild);
+  while (holder.children.length < panels.length) holder.append(element("figure", {}, element("figcaption", {}), element("div", {})));
+  for (const [index, panel] of panels.entries()) {
+    const figure = holder.children[index];
+    const shows = JSON.stringify([report.edition, innerWidth, panels.length, view.steps, panel.title, panel.shows]);
+    if (figure.shows === shows) continue;
+    figure.shows = shows;
+    Object.assign(figure.firstChild, { textContent: panel.title, title: panel.title });
+    figure.lastChild.style.height = `${panel.height}px`;
+    waiting.set(figure, panel);
+  }
+}
+
+function discard(figure) {
+  waiting.delete(figure);
+  if (figure.lastChild.data) Plotly.purge(figure.lastChild);
+  figure.remove();
+}
+
+async function drawWaiting() {
+  if (isDrawing) return;
+  isDrawing = true;
+  delete document.body.dataset.ready;
+  const distance = (figure) => {
+    const { top, bottom } = figure.getBoundingClientRect();
+    return Math.max(top - innerHeight, -bottom, 0);
+  };
+  while (waiting.size) {
+    const figure = [...waiting.keys()].reduce((a, b) => (distance(b) < distance(a) ? b : a));
+    const panel = waiting.get(figure);
+    waiting.delete(figure);
+    try {
+      await panel.draw(figure.lastChild);
+    } catch (error) {
+      reportError(error); // the other figures can still be drawn
+    }
+    await new Promise((resume) => setTimeout(resume));
+  }
+  isDrawing = false;
+  document.body.dataset.ready = "yes";
+}

@@ -1,0 +1,101 @@
+// The pointer and the keyboard on a heat map.
+const DOUBLE_CLICK = 400; // milliseconds
+
+function listenToMap(frame, canvas, map, size, columns) {
+  const count = map.rows.length;
+  const cursor = frame.appendChild(Object.assign(placed("cursor", "", {}), { hidden: true }));
+  const rowAt = (y) => clamp(Math.floor((y * count) / size.height), 0, count - 1);
+  const columnAt = (x) => columns.findLastIndex(({ left }) => left <= x);
+  const spot = (event) => {
+    const { left, top } = canvas.getBoundingClientRect();
+    return [clamp(event.clientX - left, 0, size.width - 1), clamp(event.clientY - top, 0, size.height - 1)];
+  };
+
+  function outline(left, top, right, bottom) {
+    cursor.hidden = false;
+    cursor.style.cssText = `left: ${size.gutter + left}px; top: ${top}px; width: ${right - left}px; height: ${Math.max(bottom - top, 2)}px`;
+  }
+
+  function pointAt(row, column) {
+    if (!columns[column] || !map.rows[row]) return hideTip();
+    const { entry, left, right } = columns[column];
+    frame.place = [row, column];
+    outline(left, (row * size.height) / count, right, ((row + 1) * size.height) / count);
+    const at = heldEntry(map.rows[row], entry);
+    const text = at < 0 ? `${map.rows[row].label}: nothing in ${stepsOf(map.windows, entry)}` : `${map.tell(map.rows[row], at)}\n${stepsOf(map.windows, at)}`;
+    const box = cursor.getBoundingClientRect();
+    showTip(text, box.left, box.bottom);
+  }
+
+  let pressed = null;
+  const isDrag = ([x, y]) => pressed && Math.max(Math.abs(x - pressed[0]), Math.abs(y - pressed[1])) > 6;
+  canvas.onpointerdown = (event) => {
+    if (event.button) return;
+    pressed = spot(event);
+    canvas.setPointerCapture(event.pointerId);
+  };
+  canvas.onpointermove = (event) => {
+    const [x, y] = spot(event);
+    if (isDrag([x, y])) outline(Math.min(x, pressed[0]), Math.min(y, pressed[1]), Math.max(x, pressed[0]), Math.max(y, pressed[1]));
+    else pointAt(rowAt(y), columnAt(x));
+  };
+  canvas.onpointerup = (event) => {
+    const [x, y] = spot(event);
+    if (isDrag([x, y])) {
+      const [left, right, top, bottom] = [Math.min(x, pressed[0]), Math.max(x, pressed[0]), Math.min(y, pressed[1]), Math.max(y, pressed[1])];
+      const rows = map.zoom && bottom - top > 12 ? map.zoom(rowAt(top), rowAt(bottom)) : {};
+      zoomTo(...(right - left > 12 ? [size.step(left), size.step(right)] : view.steps), rows);
+    } else if (pressed) {
+      clicked(frame, () => map.open?.(map.rows[rowAt(y)]));
+    }
+    pressed = null;
+  };
+  canvas.onpointerleave = frame.onblur = () => {
+    cursor.hidden = true;
+    hideTip();
+  };
+
+  frame.onkeydown = (event) => {
+    const chosen = Math.max(map.rows.findIndex((row) => row.isChosen || row.isCulprit), 0);
+    const [row, column] = (frame.place ?? [chosen, 0]).map((at, axis) => Math.min(at, (axis ? columns.length : count) - 1));
+    const move = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1], PageUp: [-10, 0], PageDown: [10, 0], Home: [0, -1e9], End: [0, 1e9] }[event.key];
+    if (event.ctrlKey || event.metaKey || event.altKey || !columns.length || !count) return;
+    if (move) {
+      pointAt(clamp(row + move[0], 0, count - 1), clamp(column + move[1], 0, columns.length - 1));
+    } else if (event.key === "Enter" && map.open) {
+      map.open(map.rows[row]);
+      showLayer();
+    } else if (event.key === "+" || event.key === "=") {
+      const [step, reach] = [map.windows.first[columns[column].entry], (view.steps[1] - view.steps[0]) / 4];
+      const rows = map.zoom && count > 40 ? map.zoom(Math.max(row - (count >> 2), 0), Math.min(row + (count >> 2), count - 1)) : {};
+      frame.place = null;
+      zoomTo(step - reach, step + reach, rows);
+    } else if (event.key === "-") {
+      choose(NO_ZOOM);
+    } else {
+      return;
+    }
+    event.preventDefault();
+  };
+}
+
+const showLayer = () => byId("layer").scrollIntoView();
+
+/** A click acts at once. If a second one follows, that is undone and the map zooms out instead. */
+function clicked(frame, open) {
+  if (frame.firstClick) {
+    clearTimeout(frame.firstClick.timer);
+    const { before } = frame.firstClick;
+    frame.firstClick = null;
+    return choose({ site: null, kind: null, ...before, ...NO_ZOOM }, choices.site !== before.site);
+  }
+  const before = choices;
+  const top = frame.getBoundingClientRect().top;
+  open();
+  scrollBy(0, frame.getBoundingClientRect().top - top); // the panels above may have changed their height
+  const timer = setTimeout(() => {
+    frame.firstClick = null;
+    if (choices !== before) showLayer();
+  }, DOUBLE_CLICK);
+  frame.firstClick = { before, timer };
+}

@@ -1,0 +1,78 @@
+// Words, numbers and colours. Names reach the page only as text nodes, and never reach Plotly.
+const byId = (id) => document.getElementById(id);
+const shown = (name) => name || "(model)";
+const spoken = (word) => word.replaceAll("_", " ");
+const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
+const counting = (count) => Array.from({ length: count }, (_, index) => index);
+
+const ALARM = "#d62728";
+const RUN_COLOURS = ["#1f77b4", "#ff7f0e"];
+const MEANINGS = {
+  rms: "RMS",
+  mean: "mean",
+  std: "standard deviation",
+  absmax: "largest size",
+  zeros: "share of zeros",
+  nonfinite: "share of NaN or Inf",
+  ratio: "update / weight",
+  past: "RMS against its own past",
+  peers: "RMS against its peers",
+};
+
+function element(tag, properties, ...children) {
+  const made = Object.assign(document.createElement(tag), properties);
+  made.append(...children);
+  return made;
+}
+
+function number(value, digits = 3) {
+  if (!Number.isFinite(value)) return "no finite value";
+  const rounded = Number(value.toPrecision(digits));
+  const isPlain = !rounded || (Math.abs(rounded) >= 1e-3 && Math.abs(rounded) < 1e6);
+  return isPlain ? String(rounded) : rounded.toExponential().replace("+", "");
+}
+
+function stepsOf({ first, last }, entry) {
+  return first[entry] < last[entry] ? `steps ${first[entry]} to ${last[entry]}` : `step ${first[entry]}`;
+}
+
+/** Up to `most` of the items, evenly spaced from the first to the last. */
+function sample(items, most) {
+  if (items.length <= most) return items;
+  return counting(most).map((index) => items[Math.round((index * (items.length - 1)) / (most - 1))]);
+}
+
+/** The least and the greatest of the finite values that pass a test. */
+function limitsOf(lists, passes = () => true) {
+  let [low, high] = [Infinity, -Infinity];
+  for (const values of lists) {
+    for (const value of values) {
+      if (!Number.isFinite(value) || !passes(value)) continue;
+      if (value < low) low = value;
+      if (value > high) high = value;
+    }
+  }
+  return [low, high];
+}
+
+/** 256 colours, as [red, green, blue], through some evenly spaced ones. */
+function palette(stops) {
+  const colours = stops.split(" ").map((stop) => stop.match(/../g).map((part) => parseInt(part, 16)));
+  return counting(256).map((level) => {
+    const place = (level / 255) * (colours.length - 1);
+    const before = Math.min(Math.floor(place), colours.length - 2);
+    return colours[before].map((part, at) => Math.round(part + (colours[before + 1][at] - part) * (place - before)));
+  });
+}
+
+const SEQUENTIAL = palette("440154 3b528b 21918c 5ec962 fde725");
+const DIVERGING = palette("2d004b 8073ac f7f7f7 fdb863 7f3b08");
+const shade = (part) => `rgb(${SEQUENTIAL[Math.round(235 * part)]})`;
+
+function showTip(text, x, y) {
+  const tip = Object.assign(byId("tip"), { textContent: text, hidden: false });
+  tip.style.left = `${x + 14 + tip.offsetWidth > innerWidth - 20 ? Math.max(x - 14 - tip.offsetWidth, 0) : x + 14}px`;
+  tip.style.top = `${Math.min(y + 14, innerHeight - tip.offsetHeight)}px`;
+}
+
+const hideTip = () => (byId("tip").hidden = true);

@@ -1,0 +1,73 @@
+"""What the page says in words: its verdict, the findings, the incidents and what the runs were."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from ...data.history import History
+from ...storage.incident_folders import incidents_of
+from ..comparison import compare
+from ..diagnosis.diagnose import diagnose
+from ..diagnosis.findings import Finding, Thresholds
+
+
+def judgement(
+    histories: Sequence[History], labels: Sequence[str], thresholds: Thresholds | None
+) -> dict[str, Any]:
+    """A finding's `run` is None where it belongs to the comparison."""
+    found: list[tuple[int | None, Finding]] = []
+    agreement = ""
+    if len(histories) == 2:
+        try:
+            found += [(None, finding) for finding in compare(*histories)]
+            is_alike = all(finding.severity == "info" for _, finding in found)
+            agreement = "The two runs agree in all the sites and steps that they share." * is_alike
+        except ValueError as error:
+            agreement = f"The two runs cannot be compared, since {error}."
+    for number, history in enumerate(histories):
+        found += [(number, finding) for finding in diagnose(history, thresholds)]
+    lead = next((finding for _, finding in found if finding.severity != "info"), None)
+    if agreement:
+        verdict = {"severity": "info", "text": agreement}
+    elif lead:
+        verdict = {"severity": lead.severity, "text": _first_sentence(lead.message)}
+    else:
+        verdict = {"severity": "clear", "text": _all_clear(histories[0])}
+    return {
+        "verdict": verdict,
+        "findings": [dataclasses.asdict(finding) | {"run": run} for run, finding in found],
+        "about": [_about(one, str(label)) for one, label in zip(histories, labels, strict=False)],
+    }
+
+
+def _first_sentence(message: str) -> str:
+    return message.partition(". ")[0].removesuffix(".") + "."
+
+
+def _all_clear(history: History) -> str:
+    first, last = history.steps[0], history.last_steps[-1]
+    if first == last:
+        return f"No fault was found, but only step {first} was recorded."
+    return f"This run looks healthy: no fault was found in steps {first} to {last}."
+
+
+def _about(history: History, label: str) -> dict[str, Any]:
+    return {
+        "label": label,
+        "heading": history.heading().removeprefix("History of "),
+        "facts": [
+            (
+                name.replace("_", " "),
+                value if isinstance(value, str) else json.dumps(value, ensure_ascii=False),
+            )
+            for name, value in history.about.items()
+            if value not in (None, [], {})
+        ],
+        "incidents": [
+            {"path": str(path), **{key: one["finding"][key] for key in ("step", "code", "message")}}
+            for path, one in incidents_of(history.about).items()
+        ],
+    }
