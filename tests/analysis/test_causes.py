@@ -128,3 +128,12 @@ def test_replicas_that_drift(tmp_path):
     assert (finding.code, finding.name, finding.step) == ("replica_drift", "bias", 4)
     for case in ("replicas", "shards"):
         assert alarms(layerscope.load(tmp_path / case)) == []
+
+
+@pytest.mark.parametrize("rows", [16, 32])
+def test_bad_rows_that_could_be_a_column_do_not_blame_the_weights(rows):
+    x = torch.randn(rows, 16)
+    x[: rows // 16, 0] = torch.nan
+    with layerscope.watch(model := torch.nn.Sequential(torch.nn.Linear(16, 16))) as monitor:
+        model(x)
+    assert "look at that step's batch" in layerscope.diagnose(monitor.history())[0].message

@@ -53,6 +53,11 @@ def _forward(history: History, entry: int, name: str, kind: str, cell: Summary) 
         return ". No watched layer feeds it, so look at that step's batch."
     if weights := _faulty_weights(history, entry, name, cell):
         return f"{fed}. The cause is in its own weights: look for what wrote it to {weights}."
+    if sources and all(_spoilt_shapes(history, entry, name, cell)):
+        return (
+            f"{fed}. So many would come from a bad value in {name}.weight or its bias, and also "
+            "from one made between them; recording the kind input tells which."
+        )
     if "Attention" in module_type and cell.nans:
         return (
             f"{fed}. Attention gives NaN for a query whose keys are all masked, so check the masks."
@@ -86,22 +91,23 @@ def _faulty_weights(history: History, entry: int, name: str, output: Summary) ->
     if own and len(own) == len(faulty) < sum(site.kind == "weight" for site in history):
         return listed(own)
     weight = f"{name}.weight".lstrip(".")
-    module_type, known = (
-        history.module_types.get(name, ""),
-        history.structure.parameters.get(weight),
-    )
-    if module_type == "Embedding":
+    if history.module_types.get(name) == "Embedding":
         return weight
-    if not (known and module_type == "Linear"):
-        return ""
-    # A bad input spoils whole rows of the output. A bad weight spoils whole columns.
+    is_columns, is_rows = _spoilt_shapes(history, entry, name, output)
+    return f"{weight} or its bias" if is_columns and not is_rows else ""
+
+
+def _spoilt_shapes(history: History, entry: int, name: str, output: Summary) -> tuple[bool, bool]:
+    """Whether a Linear's NaN could be whole columns, as a bad weight makes them, and whether they
+    could be whole rows, as a bad input does.
+    """
+    known = history.structure.parameters.get(f"{name}.weight".lstrip("."))
+    if not (known and history.module_types.get(name) == "Linear" and output.nans):
+        return False, False
     bad, width = output.nans + output.infs, known.shape[0]
-    rows = output.count // width
-    has_finite_input = (name, "input") in history and cells.count[history.columns[name, "input"]]
-    is_columns = (
-        bad % rows == 0 and bad < output.count and (bad % width or has_finite_input or bad == rows)
-    )
-    return f"{weight} or its bias" if output.nans and is_columns else ""
+    has_finite_input = (name, "input") in history and history[name, "input"].count[entry]
+    is_columns = bad % (output.count // width) == 0 and bad < output.count
+    return bool(is_columns), bool(bad % width == 0 and not has_finite_input)
 
 
 def _backward(

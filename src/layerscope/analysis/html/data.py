@@ -65,7 +65,7 @@ def packed_run(whole: History, runs: int, zoom: Zoom = None) -> dict[str, Any]:
             "histogramGap": coarse_gaps[column],
             "needsMagnitudes": needs_magnitudes(totals[column]) or _is_far_outside(totals[column]),
         }
-        for column, (site, place) in enumerate(zip(history, places(history), strict=True))
+        for column, (site, place) in enumerate(zip(history.sites, places(history), strict=True))
     ]
     return {
         "mode": history.mode,

@@ -51,8 +51,8 @@ class InlineReport:
         return "A layerscope report. It shows in a notebook; elsewhere, give report() a path."
 
     def _repr_html_(self) -> str:
-        style = "width: 100%; height: 800px; border: 1px solid #d8dce4"
-        return f'<iframe title="layerscope report" style="{style}" srcdoc="{html.escape(self.html)}"></iframe>'
+        frame = 'title="layerscope report" style="width: 100%; height: 800px; border: 0"'
+        return f'<iframe {frame} srcdoc="{html.escape(self.html)}"></iframe>'
 
 
 @overload
