@@ -72,3 +72,16 @@ def test_captures_give_each_layers_error(tmp_path, capsys):
     assert (first.name, round(first.relative, 1)) == ("model.layers.1.mlp.gate_proj", 1.4)
     assert main(["compare", str(tmp_path / "a"), str(tmp_path / "b")]) == 1
     assert "relative error" in capsys.readouterr().out
+
+
+def test_steps_that_were_not_recorded_are_owned_up_to():
+    def run(factor):
+        with layerscope.watch(model := torch.nn.Identity(), every=4) as monitor:
+            for step in range(9):
+                model(torch.arange(8.0) * (factor if step >= 6 else 1))
+                monitor.step()
+        return monitor.history()
+
+    message = layerscope.compare(run(1), run(2))[0].message
+    assert "part by step 8" in message
+    assert "no records in common since step 4" in message

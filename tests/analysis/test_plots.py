@@ -121,3 +121,66 @@ def test_a_schedule_leaves_no_holes_in_lines_or_maps():
     assert (list(rare.get_xdata()), list(rare.get_ydata())) == ([0, 4, 8], [1, 5, 9])
     cells = layerscope.plot_overview(history).axes[0].collections[0].get_array()
     assert cells[1].tolist() == [1] * 4 + [5] * 4 + [9] * 4
+
+
+def panel(figure, title):
+    return next(axes for axes in figure.axes if axes.get_title() == title)
+
+
+def test_blocks_get_a_panel_for_each_role_with_the_loss_above(transformer_history):
+    history = transformer_history
+    figure = layerscope.plot_stats(history)
+    lines = panel(figure, "linear1").lines
+    for block, line in enumerate(lines):
+        np.testing.assert_array_equal(
+            line.get_ydata(), history[f"0.{block}.linear1", "activation"].std
+        )
+    assert len({tuple(line.get_color()) for line in lines}) == 4
+    np.testing.assert_array_equal(
+        panel(figure, "loss").lines[0].get_ydata(), history.scalars["loss"]
+    )
+
+
+def test_depth_and_update_ratios_hold_the_recorded_values(transformer_history):
+    history, names = transformer_history, [f"0.{block}.linear2" for block in range(4)]
+    line = panel(layerscope.plot_depth(history, "gradient", step=3), "linear2").lines[0]
+    assert line.get_xydata().tolist() == [
+        [i, history[n, "gradient"].rms[3]] for i, n in enumerate(names)
+    ]
+    name = "0.1.linear1.weight"
+    line = layerscope.plot_updates(history, name).axes[0].lines[0]
+    np.testing.assert_allclose(
+        line.get_ydata(), history[name, "update"].rms / history[name, "weight"].rms
+    )
+    with pytest.raises(ValueError, match="it has 0 to 5"):
+        layerscope.plot_depth(history, step=9)
+
+
+@pytest.mark.parametrize("against", ["past", "peers"])
+def test_the_odd_block_stands_out(against):
+    sizes = [
+        [
+            (i + 1 if against == "past" else 1) * (5 if (i, step) == (2, 3) else 1.0)
+            for i in range(4)
+        ]
+        for step in range(4)
+    ]
+    history = history_of(
+        [{f"b{i}": torch.full((2,), x) for i, x in enumerate(row)} for row in sizes]
+    )
+    want = np.ones((4, 4))
+    want[2, 3] = 5
+    np.testing.assert_allclose(
+        layerscope.plot_overview(history, against=against).axes[0].collections[0].get_array(), want
+    )
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("plot", [*PLOTS, layerscope.plot_depth])
+def test_several_runs_and_a_class_as_name(plot, history, transformer_history):
+    text = drawn_text(plot({"$small$": history, "large": transformer_history}, name=nn.Linear))
+    assert "$small$" in text
+    assert "large" in text
+    assert len(layerscope.plot_dead(history, name=nn.Linear).axes[0].lines) == 2
+    with pytest.raises(ValueError, match="in 'a', no activation site is of the class Conv2d"):
+        plot({"a": history}, name=nn.Conv2d)

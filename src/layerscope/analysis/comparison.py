@@ -173,7 +173,12 @@ def _beyond_rounding(pair: _Pair) -> Finding | None:
             f"{pair.rounding:.0e}: its {what} is {values[0]:.6g} against {values[1]:.6g}"
         )
     advice = rate.message if rate and rate.step == step else _advice(pair, entry, column)
-    message = f"The runs part at step {step}: {_subject(pair, column)} {how}. {advice}"
+    when = f"at step {step}"
+    seen = pair.steps[:entry][pair.known[:entry].any(axis=1)]
+    if len(seen) and seen[-1] + 1 < step:
+        when = f"by step {step}"
+        advice = f"They have no records in common since step {seen[-1]}, so it may have begun at another layer. {advice}"
+    message = f"The runs part {when}: {_subject(pair, column)} {how}. {advice}"
     also = dict.fromkeys(pair.sites[c].name for c in others if pair.sites[c].name != site.name)
     return Finding("diverged", "warning", *site, step, message, tuple(also))
 

@@ -34,13 +34,14 @@ function showEvidence() {
   const legend = site || !search ? report.runs.map((run) => [run.label, run.colour]).slice(0, report.runs.length > 1 ? 2 : 0) : sample(sites, 12).map((one) => [shown(one.name), colourOf(one)]);
   byId("legend").replaceChildren(...legend.map(([label, colour]) => element("span", { style: `border-color: ${colour}` }, label)));
 
-  const curve = (statistic, height = CHART_HEIGHT) => curvePanel(sites, statistic, colourOf, height);
+  const curve = (statistic, isLead) => curvePanel(sites, statistic, colourOf, isLead);
   const isFaulty = sites.some((one) => runsWith(one.key).some((run) => seriesOf(run, "nonfinite", one.key).some((share) => share > 0)));
   const statistics = sites.length ? ["rms", "mean", "std", "absmax", "zeros", ...(isFaulty ? ["nonfinite"] : [])] : [];
   let proof = [depthPanel(view.steps[0]), depthPanel(view.steps[1])];
   if (sites.length) {
     const lead = leadingStatistic(site);
-    proof = [curve(lead, PROOF_HEIGHT), ...(site ? particularPanels(site) : [])];
+    proof = [curve(lead, true), ...(site ? particularPanels(site) : [])];
+    if (kind === "routing" || /channel/i.test(findingOf(site)?.message)) proof.reverse();
     if (statistics.includes(lead)) statistics.splice(statistics.indexOf(lead), 1);
   } else if (search) {
     proof = [];
@@ -65,16 +66,17 @@ function leadingStatistic(site) {
   return byCode[findingOf(site)?.code] ?? (hasRatio ? "ratio" : view.kind === "attention" ? "absmax" : "rms");
 }
 
-function curvePanel(sites, statistic, colourOf, height) {
+function curvePanel(sites, statistic, colourOf, isLead) {
+  const height = isLead ? PROOF_HEIGHT : CHART_HEIGHT;
   const marks = findingOf(view.site) ? [view.finding.step] : [];
-  const peers = height === PROOF_HEIGHT && view.site && report.runs.length < 2 ? sample(peersOf(view.site), MOST_LINES) : [];
+  const peers = isLead && view.site && report.runs.length < 2 ? sample(peersOf(view.site), MOST_LINES) : [];
   const draw = (box) => {
     const own = sites.flatMap((site) => runsWith(site.key).map((run) => {
       const dash = !view.site && run !== report.runs[0] ? "dot" : undefined;
       return { ...lineOfSite(run, site.key, statistic, colourOf(site, run)), dash, width: view.site ? 1.8 : undefined };
     }));
     const others = peers.filter((one) => one !== view.site).map((one) => ({ ...lineOfSite(report.runs[0], one.key, statistic, "#c9ced8"), faults: null }));
-    return drawLines(box, [...others, ...own], { marks, range: statistic === "zeros" ? [-0.05, 1.05] : undefined });
+    return drawLines(box, [...others, ...own], { marks, ...(statistic === "zeros" ? { others: [{ y: [0, 1] }], isLinear: true } : {}) });
   };
   const title = `${MEANINGS[statistic]}${peers.length > 1 ? ", with the other blocks in grey" : ""}`;
   return { title, height, draw, shows: [sites.map((site) => site.key), marks] };
@@ -88,7 +90,7 @@ function particularPanels(site) {
   const panels = [];
   const entropy = report.sites.get(`attention:${site.name}[entropy]`);
   if (site.kind === "attention" && entropy) {
-    panels.push({ ...curvePanel([entropy], "mean", (_, run) => run.colour, PROOF_HEIGHT - 1), title: "entropy, in nats" });
+    panels.push({ ...curvePanel([entropy], "mean", (_, run) => run.colour), height: PROOF_HEIGHT, title: "entropy, in nats" });
   }
   for (const run of runsWith(site.key)) {
     const router = site.kind === "routing" && run.routing.find((one) => one.name === site.name);
@@ -102,14 +104,17 @@ function particularPanels(site) {
 }
 
 function depthPanel(step) {
-  const sites = [...report.sites.values()].filter((one) => one.kind === view.kind);
+  const peers = view.site && view.hasRoles && view.finding?.code !== "non_finite" ? peersOf(view.site) : [];
+  const isByBlock = peers.length > 2;
+  const sites = isByBlock ? peers : [...report.sites.values()].filter((one) => one.kind === view.kind);
+  const placeOf = (site, index) => (isByBlock ? site.depth : index);
   const draw = (box) => {
     const lines = report.runs.map((run) => {
       const entry = run.windows.first.findLastIndex((first) => first <= step);
-      const points = sites.flatMap((site, x) => {
+      const points = sites.flatMap((site, position) => {
         const faults = seriesOf(run, "nonfinite", site.key);
         const at = faults ? faults.findLastIndex((share, index) => index <= entry && !Number.isNaN(share)) : -1;
-        return at < 0 ? [] : [{ site, x, at, y: seriesOf(run, "rms", site.key)[at], isFaulty: faults[at] > 0 }];
+        return at < 0 ? [] : [{ site, x: placeOf(site, position), at, y: seriesOf(run, "rms", site.key)[at], isFaulty: faults[at] > 0 }];
       });
       const tell = (index) => {
         const { site, y, at, isFaulty } = points[index];
@@ -117,9 +122,10 @@ function depthPanel(step) {
       };
       return { colour: run.colour, x: points.map((one) => one.x), y: points.map((one) => one.y), faults: points.map((one) => one.isFaulty), tell };
     });
-    return drawLines(box, lines, { axis: "site, from input to output", marks: view.site ? [sites.indexOf(view.site)] : [], isDots: sites.length > 40 });
+    const marks = view.site ? [placeOf(view.site, sites.indexOf(view.site))] : [];
+    return drawLines(box, lines, { axis: isByBlock ? "block" : "site, from input to output", marks, isDots: sites.length > 40 });
   };
-  return { title: `RMS of every ${spoken(view.kind)} at step ${step}`, height: PROOF_HEIGHT, draw, shows: view.site?.key };
+  return { title: `RMS of every ${isByBlock ? view.site.role : spoken(view.kind)} at step ${step}`, height: PROOF_HEIGHT, draw, shows: view.site?.key };
 }
 
 function channelPanel(site, field, title) {

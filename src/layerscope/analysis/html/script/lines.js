@@ -25,11 +25,20 @@ function lineOfSite(run, key, statistic, colour) {
   return { ...line, key };
 }
 
-/** Options: `axis` names an axis other than steps, `marks` are steps, and `range` fixes the height. */
-async function drawLines(box, lines, { axis, marks = [], range, isLinear, isDots } = {}) {
+/** It spans at least a hundredth of the values, so that their last digit does not look like a trend. */
+function verticalAxis(lines, isLinear) {
   const values = lines.map((line) => line.y);
-  const [low, high] = limitsOf(values, (value) => value !== 0);
-  const isLog = !range && !isLinear && low > 0 && high > 50 * low;
+  const [least, most] = limitsOf(values, (value) => value !== 0);
+  const isLog = !isLinear && least > 0 && most > 50 * least;
+  const [low, high] = isLog ? [Math.log10(least), Math.log10(most)] : limitsOf(values);
+  const margin = (isLog ? 0.08 * (high - low) : Math.max(0.08 * (high - low), 0.005 * Math.abs(high))) || 1;
+  return { type: isLog ? "log" : "linear", range: low <= high ? [low - margin, high + margin] : [0, 1], dtick: isLog ? Math.ceil((high - low) / 4) : undefined };
+}
+
+/** `axis` names an axis other than steps, and `marks` are places on it. The scale also fits `others`. */
+async function drawLines(box, lines, { axis, marks = [], others = [], isLinear, isDots } = {}) {
+  const yaxis = verticalAxis([...lines, ...others], isLinear);
+  const isLog = yaxis.type === "log";
   const traces = lines.map((line) => ({
     x: line.x,
     y: line.y,
@@ -66,7 +75,7 @@ async function drawLines(box, lines, { axis, marks = [], range, isLinear, isDots
       dtick: last - first < 8 ? 1 : undefined,
       zeroline: false,
     },
-    yaxis: { type: isLog ? "log" : "linear", range, autorange: !range, fixedrange: true, exponentformat: "e", zeroline: false, dtick: isLog ? Math.ceil(Math.log10(high / low) / 4) : undefined },
+    yaxis: { ...yaxis, fixedrange: true, exponentformat: "e", zeroline: false, automargin: true },
     yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true },
     shapes: marks.map((x) => ({ type: "line", x0: x, x1: x, y0: 0, y1: 1, yref: "paper", line: { color: ALARM, width: 1, dash: "dot" } })),
   };

@@ -63,7 +63,7 @@ function showRoles() {
   const statistic = view.colour in report.runs[0].ratios ? leadingStatistic() : view.colour;
   const roles = view.hasRoles ? byRole(view.listed).filter(([, sites]) => sites[0].depth !== null) : [];
   byId("roles").parentNode.hidden = !roles.length;
-  showPanels("roles", roles.slice(0, MOST_ROLES).flatMap(([role, members]) => report.runs.map((run) => {
+  showPanels("roles", roles.slice(0, MOST_ROLES).flatMap(([role, members]) => report.runs.filter((run) => members.some((site) => run.columns.has(site.key))).map((run) => {
     const culprits = new Set(faultsOf(run).map((finding) => finding.name));
     const own = members.filter((site) => run.columns.has(site.key));
     const sites = [...new Set([...sample(own, MOST_LINES), ...own.filter((site) => culprits.has(site.name))])];
@@ -72,7 +72,10 @@ function showRoles() {
       title: labelled(run, `${role}: ${MEANINGS[statistic]}${sites.length < own.length ? `, ${sites.length} of ${own.length} blocks` : ""}`),
       height: CHART_HEIGHT,
       shows: [view.kind, view.search],
-      draw: (box) => drawLines(box, sites.map((site) => lineOfSite(run, site.key, statistic, colourOf(site)))),
+      draw(box) {
+        const linesOf = (one) => sites.filter((site) => one.columns.has(site.key)).map((site) => lineOfSite(one, site.key, statistic, colourOf(site)));
+        return drawLines(box, linesOf(run), { others: report.runs.filter((one) => one !== run).flatMap(linesOf) });
+      },
     };
   })));
 }
