@@ -53,7 +53,7 @@ def _shown(default):
 
 
 def flags():
-    (commands,) = cli._parser()._subparsers._group_actions
+    (commands,) = cli.new_parser()._subparsers._group_actions
     return {
         name: sorted(parser._option_string_actions) for name, parser in commands.choices.items()
     }

@@ -177,7 +177,10 @@ def _beyond_rounding(pair: _Pair) -> Finding | None:
     seen = pair.steps[:entry][pair.known[:entry].any(axis=1)]
     if len(seen) and seen[-1] + 1 < step:
         when = f"by step {step}"
-        advice = f"They have no records in common since step {seen[-1]}, so it may have begun at another layer. {advice}"
+        advice = (
+            f"They have no records in common since step {seen[-1]}, so it may have begun "
+            f"at another layer. {advice}"
+        )
     message = f"The runs part {when}: {_subject(pair, column)} {how}. {advice}"
     also = dict.fromkeys(pair.sites[c].name for c in others if pair.sites[c].name != site.name)
     return Finding("diverged", "warning", *site, step, message, tuple(also))
