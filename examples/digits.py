@@ -97,7 +97,7 @@ def main() -> None:
         with layerscope.watch(model, channels=True) as monitor:
             for _ in tqdm(range(options.steps), f"learning rate {rate}"):
                 loss = step()
-                monitor.step()
+                monitor.step(loss=loss)
         history = histories[name] = monitor.history()
         last = history["relu3", "activation"][-1]
         save_plots(history, options.out / name, f"learning rate {rate}")

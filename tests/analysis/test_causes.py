@@ -137,3 +137,17 @@ def test_bad_rows_that_could_be_a_column_do_not_blame_the_weights(rows):
     with layerscope.watch(model := torch.nn.Sequential(torch.nn.Linear(16, 16))) as monitor:
         model(x)
     assert "look at that step's batch" in layerscope.diagnose(monitor.history())[0].message
+
+
+@pytest.mark.parametrize("by_watch", [True, False])
+def test_a_selection_of_inner_layers_is_not_taken_for_the_models_ends(by_watch):
+    """A norm balances the ReLU's gradient as a softmax would, and log(8) is guessing among 8."""
+    torch.manual_seed(0)
+    inner = [nn.Linear(8, 8), nn.ReLU(), nn.LayerNorm(8)]
+    model = nn.Sequential(nn.Linear(4, 8), *inner, nn.Linear(8, 100))
+    model[0].weight.data *= 300
+    with layerscope.watch(model, ["1", "2"] if by_watch else None) as monitor:
+        for step in range(60):
+            model(torch.randn(16, 4)).square().mean().backward()
+            monitor.step(loss=4.6 if step < 10 else 2.1)
+    assert alarms(monitor.history().select(["1", "2"])) == []

@@ -18,6 +18,8 @@ _RESHAPES = re.compile(r"(Unf|F)latten|Identity|Dropout.*|.*Pad.d|Rearrange")
 def input_scale(case: Case) -> Iterator[Finding]:
     inputs, limit = case.of("input"), case.limits.input_size
     seen = inputs if inputs.names else case.of("activation")
+    if not _is_watched_at(case, 0):
+        return
     for column, name in enumerate(seen.names):
         if not (_MULTIPLIES.fullmatch(seen.types[column]) and _takes_the_input(case, seen, column)):
             continue
@@ -36,6 +38,16 @@ def input_scale(case: Case) -> Iterator[Finding]:
             )
             yield seen.finding("input_scale", "warning", column, 0, message)
             return
+
+
+def _is_watched_at(case: Case, end: int) -> bool:
+    """Whether the model's first (0) or last (-1) layer with weights is among the history's sites.
+
+    If a selection left it out, the history's own first or last layer is one from the middle.
+    """
+    layers = [name.rpartition(".")[0] for name in case.structure.parameters if "." in name]
+    names = {site.name for site in (*case.history, *case.history.silent)}
+    return not layers or layers[end] in names
 
 
 def _takes_the_input(case: Case, seen: Evidence, column: int) -> bool:
@@ -62,7 +74,8 @@ def _initial_gain(case: Case, layer: str) -> float:
 def _last_layer(case: Case) -> str | None:
     """The model's own output has the first gradient, if it is watched."""
     names = [name for name in case.of("gradient").names if name]
-    return names[0] if names and names[0] in case.of("activation").columns else None
+    is_known = names and names[0] in case.of("activation").columns and _is_watched_at(case, -1)
+    return names[0] if is_known else None
 
 
 def _feeds_softmax(case: Case, name: str) -> bool:
@@ -80,7 +93,7 @@ def classes_of(case: Case) -> int | None:
         for name in case.of("gradient").names or case.of("activation").names[::-1]
         if (known := case.structure.parameters.get(f"{name}.weight".lstrip(".")))
     ]
-    return shapes[0][0] if shapes and len(shapes[0]) > 1 else None
+    return shapes[0][0] if shapes and len(shapes[0]) > 1 and _is_watched_at(case, -1) else None
 
 
 def squashed_output(case: Case) -> Iterator[Finding]:

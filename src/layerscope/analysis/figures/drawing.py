@@ -141,6 +141,7 @@ def fit_scale(axes: Axes, values: Array, decades: float = 2) -> None:
         axes.set_ylim(bottom=-least / 4)
     else:
         axes.set_yscale("log")
+        axes.tick_params(axis="y", which="minor", labelleft=False)
 
 
 def power_below(values: Array) -> float:

@@ -132,11 +132,12 @@ def _mark_findings(axes: Axes, subject: Subject, has_text: bool) -> None:
         if has_text:
             history = subject.whole
             is_late = finding.step > (history.steps[0] + history.last_steps[-1]) / 2
+            # The text starts at the panel's edge, since a narrow one has no room beside the line.
             axes.text(
-                finding.step,
+                0.99 if is_late else 0.01,
                 0.9 - 0.15 * index,
-                f" {finding.code}: {drawing.label(finding.name, 30)} ",
-                transform=axes.get_xaxis_transform(),
+                f"step {finding.step}, {finding.code}: {drawing.label(finding.name, 30)}",
+                transform=axes.transAxes,
                 ha="right" if is_late else "left",
                 va="top",
                 fontsize=7,

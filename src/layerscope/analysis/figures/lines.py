@@ -108,7 +108,8 @@ def plot_attention(history: Histories, name: Name = "*", *, figsize: Size | None
     _draw_by_run(panels[0::2], logits, largest, "largest logit")
     drawing.fit_scale(panels[0], np.concatenate([values.ravel() for values in largest]))
     _draw_by_run(panels[1::2], logits, entropies, "entropy, in nats", has_legend=False)
-    panels[1].set_ylim(bottom=0)
+    highest = max(np.fmax.reduce(values, axis=None, initial=0.1) for values in entropies)
+    panels[1].set_ylim(0, 1.05 * highest)
     drawing.name_lines(figure, _all_names(logits))
     title(figure, logits, "logits and entropy")
     return figure

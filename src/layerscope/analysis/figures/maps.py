@@ -152,7 +152,9 @@ def _name_roles(axes: Axes, subject: Subject, groups: dict[str | None, list[int]
     axes.set_ylabel("role, with its first block on top")
     axes.hlines(ends[:-1], *axes.get_xlim(), color="#888888", linewidth=0.6)
     names = [subject.names[column] for columns in groups.values() for column in columns]
-    culprit = next((fault.name for fault in subject.faults if fault.name in names), None)
+    # A finding about a weight points at the layer that owns it.
+    blamed = (one for f in subject.faults for one in (f.name, f.name.rpartition(".")[0] or None))
+    culprit = next((one for one in blamed if one in names), None)
     if culprit is not None:
         right = axes.secondary_yaxis("right")
         right.set_yticks([names.index(culprit)], [drawing.label(culprit)], fontsize=8)
