@@ -1,6 +1,8 @@
 """A page's ```python blocks run in order, as one program. Those marked ```py do not run."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -43,3 +45,13 @@ def test_the_reference_has_every_public_name_and_the_guide_every_threshold():
     assert [name for name in layerscope.__all__ if f"`{name}" not in reference] == []
     listed = re.findall(r"^\| `(\w+)` \| ([\d.e-]+) \|", guide, re.M)
     assert {name: float(value) for name, value in listed} == vars(layerscope.Thresholds())
+
+
+def test_the_first_command_says_what_the_readme_shows(tmp_path):
+    """The step, the block and the pass in which it overflows depend on the processor."""
+    command = [sys.executable, "-m", "layerscope", "run", "--stop", ROOT / "examples/train.py"]
+    said = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stderr
+    sentence = r"layerscope: error \[non_finite\] The first NaN or Inf arose at step \d+, in the "
+    for text in (said, PAGES["README.md"].read_text("utf-8")):
+        assert re.search(sentence + r"\w+ pass of blocks\.\d", text), text
+    assert len(list(tmp_path.glob("layerscope-runs/*/_report.html"))) == 1

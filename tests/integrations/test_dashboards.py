@@ -103,3 +103,16 @@ def test_wandb_beside_a_logger_that_defines_every_metric(tmp_path, monkeypatch):
     assert len(logged) == 1 + 3 * 1800
     assert {axes[key] for key in logged - {"layerscope/step"}} == {"layerscope/step"}
     assert not any("*" in key for key in logged)
+
+
+def test_findings_reach_both(tmp_path):
+    with for_tensorboard.SummaryWriter(tmp_path / "logs") as writer:
+        train(lambda monitor: for_tensorboard.attach(monitor, writer), alerts=True)
+    events = EventAccumulator(str(tmp_path / "logs")).Reload()
+    (event,) = events.Tensors("layerscope/findings/text_summary")
+    assert event.step == 1 and b"[non_finite]" in event.tensor_proto.string_val[0]
+    with wandb.init(dir=tmp_path) as run:
+        train(lambda monitor: for_wandb.attach(monitor, run), alerts=True)
+        assert "at step 1" in run.summary["layerscope/findings/non_finite"]
+    (stored,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
+    assert b"layerscope: non_finite at step 1" in stored.read_bytes()

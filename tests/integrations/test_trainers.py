@@ -149,3 +149,19 @@ def test_trainer_keeps_the_evaluation_at_its_checkpoint(tmp_path):
     history = layerscope.load(tmp_path / "run", mode="eval")
     assert history.steps.tolist() == [2, 4]
     assert history["lm_head", "activation"].count.tolist() == [3 * 5 * 50] * 2
+
+
+def test_each_callback_records_the_loss_that_its_trainer_saw(tmp_path):
+    trainer = hugging_face(tmp_path, 3, logging_steps=1)
+    trainer.train()
+    logged = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    assert layerscope.load(tmp_path / "run").scalars["loss"] == pytest.approx(logged, rel=1e-3)
+
+    class Noting(Classifier):
+        def training_step(self, batch, index):
+            losses.append(super().training_step(batch, index))
+            return losses[-1]
+
+    losses = []
+    history = fit(tmp_path, 1, Noting(), name="lightning")[1].history()
+    assert history.scalars["loss"] == pytest.approx(torch.tensor(losses).view(2, 2).mean(1).numpy())

@@ -147,16 +147,12 @@ def replayed(
     nan, inf = watch.found.get("NaN"), watch.found.get("Inf")
     if nan and inf:
         return dataclasses.replace(nan, message=f"{nan}\nBefore that: {inf}")
-    return (
-        nan
-        or inf
-        or Replay(
-            f"No NaN or Inf arises now. The weights have moved on since step {finding.step}, so "
-            "replay "
-            "with a checkpoint from just before it. If this is one, the fault lies outside the "
-            "model, "
-            "as in its loss."
-        )
+    if found := nan or inf:
+        return found
+    return Replay(
+        f"No NaN or Inf arises now. The weights have moved on since step {finding.step}, so "
+        "replay with a checkpoint from just before it. If this is one, the fault lies outside the "
+        "model, as in its loss."
     )
 
 

@@ -126,7 +126,7 @@ def _backward(
             "the targets."
         )
     last = shown(behind[-1])
-    advice = "Look for an operation with an infinite slope, such as sqrt, log or a norm at 0."
+    advice = "Look for an infinite slope, as of sqrt or log at 0, or an Inf that a mask hid."
     if _HARMLESS.fullmatch(history.module_types.get(behind[-1], "")):
         return name, (
             f"in the backward pass, between {last} and {this}: {found}, while that of {last} was "

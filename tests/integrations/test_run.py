@@ -1,0 +1,96 @@
+"""`layerscope run` on scripts that train through other people's loops."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import layerscope
+
+LIGHTNING = """
+import lightning, torch
+from tests.integrations import digits
+class Classifier(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = digits.cnn()
+    def training_step(self, batch):
+        return torch.nn.functional.cross_entropy(self.net(batch[0]), batch[1])
+    def validation_step(self, batch):
+        self.net(batch[0])
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters())
+trainer = lightning.Trainer(max_epochs=3, accumulate_grad_batches=2, logger=False)
+trainer.fit(Classifier(), *digits.loaders())
+"""
+FASTAI = """
+from fastai.basics import *
+from tests.integrations import digits
+Learner(DataLoaders(*digits.loaders()), digits.cnn(), CrossEntropyLossFlat()).fit(2)
+"""
+ACCELERATE = """
+import accelerate, torch
+from tests.integrations import digits
+accelerator, model = accelerate.Accelerator(gradient_accumulation_steps=2), digits.cnn()
+model, optimizer, loader = accelerator.prepare(
+    model, torch.optim.SGD(model.parameters(), 0.01), digits.loaders()[0]
+)
+for images, labels in (batch for _ in range(3) for batch in loader):
+    with accelerator.accumulate(model):
+        accelerator.backward(torch.nn.functional.cross_entropy(model(images), labels))
+        optimizer.step(), optimizer.zero_grad()
+"""
+LANGUAGE = """
+import datasets, peft, transformers, trl, this
+lines = this.s.translate(str.maketrans(this.d)).splitlines()[2:] * 2
+common = dict(max_steps=6, per_device_train_batch_size=4, use_cpu=True, bf16=False, report_to=[])
+"""
+SFT = """
+trl.SFTTrainer(
+    "distilbert/distilgpt2", trl.SFTConfig("out", gradient_accumulation_steps=2, **common),
+    train_dataset=datasets.Dataset.from_dict({"text": lines}), peft_config=peft.LoraConfig(),
+).train()
+"""
+GRPO = """
+trl.GRPOTrainer(
+    "distilbert/distilgpt2", lambda completions, **_: [float(len(one)) for one in completions],
+    trl.GRPOConfig("out", num_generations=2, max_completion_length=6, **common),
+    train_dataset=datasets.Dataset.from_dict({"prompt": lines}),
+).train()
+"""
+ALL_KINDS = "activation,gradient,weight,weight_gradient,update"
+
+
+@pytest.mark.parametrize(
+    ("script", "launcher", "steps"),
+    [
+        pytest.param(LIGHTNING, [], 6, id="lightning"),
+        pytest.param(FASTAI, [], 8, id="fastai"),
+        pytest.param(ACCELERATE, ["-m", "accelerate.commands.launch", "--cpu"], 6, id="accelerate"),
+        pytest.param(LANGUAGE + SFT, [], 6, id="LoRA in trl"),
+        pytest.param(LANGUAGE + GRPO, [], 6, id="GRPO in trl"),
+    ],
+)
+def test_a_healthy_training_is_found_and_left_in_peace(tmp_path, script, launcher, steps):
+    (tmp_path / "train.py").write_text(script)
+    root = Path(__file__).parents[2]
+    environment = {"PYTHONPATH": f"{root}:{root / 'src'}", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    options = ["-o", "run", "--every", "1", "--kinds", ALL_KINDS]
+    done = subprocess.run(
+        [sys.executable, *launcher, "-m", "layerscope", "run", *options, "train.py"],
+        cwd=tmp_path,
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0 and "its report is" in done.stderr, done.stderr
+    assert "could not" not in done.stderr and "warning [" not in done.stderr, done.stderr
+    history = layerscope.load(tmp_path / "run")
+    assert history.steps.tolist() == list(range(steps))
+    assert np.isfinite(history.scalars["loss"]).all()
+    assert history.select(kind="gradient") and not list(tmp_path.glob("run/_run*"))
+    findings = layerscope.diagnose(history)
+    assert {finding.severity for finding in findings} <= {"info"} and len(findings) <= 2, findings

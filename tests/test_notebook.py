@@ -1,0 +1,20 @@
+from pathlib import Path
+
+import nbclient
+import nbformat
+
+
+def test_the_tour_runs_and_everything_displays(monkeypatch):
+    monkeypatch.delenv("MPLBACKEND", raising=False)  # so that the kernel draws inline
+    notebook = nbformat.read(Path(__file__).parents[1] / "examples/tour.ipynb", 4)
+    nbclient.execute(notebook)
+    cells = [cell.outputs for cell in notebook.cells if cell.cell_type == "code"]
+    history, summary, findings, parting, plots, graph, report = (
+        [output["data"] for output in outputs] for outputs in cells
+    )
+    for (shown,) in (history, summary, findings, parting, graph):
+        assert "<table" in shown["text/html"] or "<svg" in shown["text/html"]
+    assert "learning rate" in findings[0]["text/html"]
+    assert "diverged" in parting[0]["text/html"]
+    assert ["image/png" in shown for shown in plots] == [True, True]
+    assert report[0]["text/html"].startswith("<iframe")
