@@ -151,3 +151,16 @@ def test_a_selection_of_inner_layers_is_not_taken_for_the_models_ends(by_watch):
             model(torch.randn(16, 4)).square().mean().backward()
             monitor.step(loss=4.6 if step < 10 else 2.1)
     assert alarms(monitor.history().select(["1", "2"])) == []
+
+
+@pytest.mark.parametrize(("rate", "blamed"), [(0.01, []), (0, ["0.bias"])])
+def test_a_bias_that_a_norm_cancels_need_not_move(rate, blamed):
+    model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 1))
+    others = [p for p in model.parameters() if p is not model[0].bias]
+    optimizer = torch.optim.SGD([{"params": others}, {"params": model[0].bias, "lr": rate}], 0.01)
+    with layerscope.watch(model, kinds=["weight", "update"]) as monitor:
+        for _ in range(6):
+            model(torch.randn(16, 4)).square().mean().backward()
+            optimizer.step(), optimizer.zero_grad(), monitor.step()
+    assert not monitor.history()["0.bias", "update"].absmax.any()
+    assert [finding.name for finding in alarms(monitor.history())] == blamed

@@ -291,3 +291,15 @@ def test_it_shows_inside_a_notebook(tmp_path):
         settle(frame)
         frame.select_option("#sites", label="head")
         assert frame.inner_text("#title") == "head (Linear): activation"
+
+
+def test_the_proof_of_a_nan_holds_only_what_its_step_recorded(tmp_path):
+    model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(4)))
+    with layerscope.watch(model, every={"[03]": 1, "*": 16}) as monitor:
+        for step in range(6):
+            model[1].bias.data[0] = torch.nan if step == 5 else 0
+            model(torch.randn(8, 4))
+            monitor.step()
+    with opened(layerscope.report(monitor.history(), tmp_path / "r.html")) as page:
+        chart = charts(page, "proof")["RMS of every activation at step 5"]
+        assert chart["data"][0]["x"] == [0, 3]

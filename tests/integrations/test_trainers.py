@@ -164,4 +164,5 @@ def test_each_callback_records_the_loss_that_its_trainer_saw(tmp_path):
 
     losses = []
     history = fit(tmp_path, 1, Noting(), name="lightning")[1].history()
-    assert history.scalars["loss"] == pytest.approx(torch.tensor(losses).view(2, 2).mean(1).numpy())
+    means = torch.stack(losses).view(2, 2).mean(1).tolist()
+    assert history.scalars["loss"] == pytest.approx(means)

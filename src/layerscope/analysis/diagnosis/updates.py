@@ -163,6 +163,8 @@ def motionless(case: Case) -> Iterator[Finding]:
             cause = ": no gradient reaches it. Look behind it for detach(), .data or no_grad()."
         elif facts.dtype.endswith("float16") and name in case.of("update").columns:
             continue  # `rounded_away` tells it
+        elif _is_cancelled(case, name, still):
+            continue
         else:
             cause = (
                 ", though it gets gradients and an optimizer holds it. Check its group's learning "
@@ -180,6 +182,14 @@ def motionless(case: Case) -> Iterator[Finding]:
         also = f" Also affected: {listed(others)}." if others else ""
         message = f"{shown(name)} never moved, since it does not require a gradient.{also}"
         yield Finding("update_ratio", "info", name, kind, step, message, tuple(others))
+
+
+def _is_cancelled(case: Case, name: str, still: list[str]) -> bool:
+    """A norm or a softmax may cancel a bias, whose gradient is then too small to move it."""
+    weight = f"{name.rpartition('.')[0]}.weight".lstrip(".")
+    rates = [case.scalar(rate)[1] for rate in case.history.scalars if is_rate(rate)]
+    has_moving_weight = weight in case.structure.parameters and weight not in still
+    return name.endswith("bias") and has_moving_weight and all(one.any() for one in rates)
 
 
 def _unmoved(case: Case) -> tuple[str, list[str]]:

@@ -114,16 +114,20 @@ function depthPanel(step) {
       const points = sites.flatMap((site, position) => {
         const faults = seriesOf(run, "nonfinite", site.key);
         const at = faults ? faults.findLastIndex((share, index) => index <= entry && !Number.isNaN(share)) : -1;
-        return at < 0 ? [] : [{ site, x: placeOf(site, position), at, y: seriesOf(run, "rms", site.key)[at], isFaulty: faults[at] > 0 }];
+        const isOld = at < entry;
+        // An earlier, finite record would seem to clear a site of this step's NaN.
+        if (at < 0 || (isOld && view.finding?.code === "non_finite")) return [];
+        return [{ site, x: placeOf(site, position), at, isOld, y: seriesOf(run, "rms", site.key)[at], isFaulty: faults[at] > 0 }];
       });
       const tell = (index) => {
         const { site, y, at, isFaulty } = points[index];
         return `${labelled(run, shown(site.name))}: ${number(y, 4)} in ${stepsOf(run.windows, at)}${isFaulty ? ", with NaN or Inf" : ""}`;
       };
-      return { colour: run.colour, x: points.map((one) => one.x), y: points.map((one) => one.y), faults: points.map((one) => one.isFaulty), tell };
+      return { colour: run.colour, x: points.map((one) => one.x), y: points.map((one) => one.y), faults: points.map((one) => one.isFaulty), hollow: points.map((one) => one.isOld), tell };
     });
     const marks = view.site ? [placeOf(view.site, sites.indexOf(view.site))] : [];
-    return drawLines(box, lines, { axis: isByBlock ? "block" : "site, from input to output", marks, isDots: sites.length > 40 });
+    const note = lines.some((line) => line.hollow.includes(true)) ? "; a hollow point is from an earlier step" : "";
+    return drawLines(box, lines, { axis: `${isByBlock ? "block" : "site, from input to output"}${note}`, marks, isDots: sites.length > 40 || Boolean(note) });
   };
   return { title: `RMS of every ${isByBlock ? view.site.role : spoken(view.kind)} at step ${step}`, height: PROOF_HEIGHT, draw, shows: view.site?.key };
 }

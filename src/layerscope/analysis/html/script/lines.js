@@ -44,7 +44,7 @@ async function drawLines(box, lines, { axis, marks = [], others = [], isLinear, 
     y: line.y,
     mode: isDots ? "markers" : line.x.length < 30 && lines.length < 8 ? "lines+markers" : line.x.length < 2 ? "markers" : "lines",
     line: { color: line.colour, width: line.width ?? (lines.length > 4 ? 1 : 1.6), dash: line.dash },
-    marker: { size: 4 },
+    marker: line.hollow ? { size: 6, symbol: line.hollow.map((is) => (is ? "circle-open" : "circle")) } : { size: 4 },
     hoverinfo: "none",
   }));
   // What has no place on the scale gets a mark at its edge.
