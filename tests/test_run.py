@@ -149,3 +149,52 @@ torch.distributed.destroy_process_group()
     (run,) = (tmp_path / "layerscope-runs").iterdir()
     assert layerscope.load(run)["3", "activation"].count[0] == 3 * 32
     assert len(layerscope.load_incident(tmp_path / "kept").calls) == 1
+
+
+ODD_HABITS = """
+x, told = torch.randn(8, 4), []
+def linear():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 1))
+def loss_of(model, factor=1):
+    return factor * model(x).square().mean()
+
+model = linear()
+for epoch in range(3):  # each with a new optimizer and a new scaler
+    optimizer = torch.optim.SGD(model.parameters(), 10.0 ** (-9 - epoch))
+    scaler = torch.amp.GradScaler("cpu", 4.0 ** (epoch + 1))
+    scaler.scale(loss_of(model)).backward()
+    scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
+    torch.jit.script(model)
+
+pair = linear(), linear()  # with no scaler, and after a pass whose gradients are thrown away
+optimizers = [torch.optim.SGD(one.parameters(), 1e-9) for one in pair]
+for step in range(3):
+    loss_of(pair[0], 7).backward(), optimizers[0].zero_grad()
+    loss_of(pair[0]).backward(), loss_of(pair[1], 100).backward()
+    [(one.step(), one.zero_grad()) for one in optimizers]
+
+searching = torch.optim.LBFGS((model := linear()).parameters())
+searching.step(lambda: (model.zero_grad(), (loss := loss_of(model)).backward(), loss)[-1])
+
+print(loss_of(linear()).item(), flush=True)
+sys.stdout = type("Tee", (), {"write": len, "flush": lambda self: None})()
+with open("log", "w") as sys.stderr:
+    pass
+"""
+
+
+def test_each_model_gets_its_own_loss_scale_and_run(tmp_path):
+    kinds = "--kinds=activation,gradient,update"
+    result = launch(tmp_path, ODD_HABITS, "-o", "out", "--every=1", kinds)
+    assert result.returncode == 0 and result.stderr.count("its report is") == 4, result.stderr
+    folders = (tmp_path / "out", *sorted(tmp_path.glob("out/_run*")))
+    epochs, first, second, searched = map(layerscope.load, folders)
+    loss = float(result.stdout)
+    for run, losses in ((epochs, [1] * 3), (first, [1] * 3), (second, [100] * 3), (searched, [1])):
+        assert run.scalars["loss"] / loss == pytest.approx(losses, rel=1e-4)
+    size = 2 * loss**0.5 / 8  # of the gradient of a mean of 8 squares
+    assert epochs["0", "gradient"].rms == pytest.approx([size] * 3, rel=1e-4)
+    assert second["0", "gradient"].rms == pytest.approx([100 * size] * 3, rel=1e-4)
+    assert epochs.scalars["lr"] * 1e9 == pytest.approx([1, 0.1, 0.01])
+    assert epochs["0.weight", "update"].count.tolist() == [4] * 3

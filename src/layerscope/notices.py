@@ -18,8 +18,8 @@ def notify(message: str) -> None:
 
 
 def say(message: str) -> None:
-    """For a command that leaves the standard output to the user's script."""
-    print(f"layerscope: {message}", file=sys.stderr, flush=True)
+    """For a command whose user's script owns the standard output, and may replace `sys.stderr`."""
+    print(f"layerscope: {message}", file=sys.__stderr__, flush=True)
 
 
 def first_line(error: BaseException) -> str:

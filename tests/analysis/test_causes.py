@@ -164,3 +164,10 @@ def test_a_bias_that_a_norm_cancels_need_not_move(rate, blamed):
             optimizer.step(), optimizer.zero_grad(), monitor.step()
     assert not monitor.history()["0.bias", "update"].absmax.any()
     assert [finding.name for finding in alarms(monitor.history())] == blamed
+
+
+def test_the_loss_function_is_not_blamed_for_a_step_in_which_no_layer_was_recorded():
+    with layerscope.watch(model := nn.ReLU()) as monitor:
+        monitor.step(loss=torch.nan)
+        model(torch.ones(4)), monitor.step(loss=1.0)
+    assert "no layer's output was recorded" in alarms(monitor.history())[0].message

@@ -85,3 +85,20 @@ def test_steps_that_were_not_recorded_are_owned_up_to():
     message = layerscope.compare(run(1), run(2))[0].message
     assert "part by step 8" in message
     assert "no records in common since step 4" in message
+
+
+def test_a_slow_creep_is_told_where_the_optimizers_differ():
+    def train(beta):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(8, 32), torch.nn.Tanh(), torch.nn.Linear(32, 1))
+        optimizer = torch.optim.Adam(model.parameters(), betas=(0.9, beta))
+        with layerscope.watch(model, optimizer=optimizer) as monitor:
+            for _ in range(100):
+                (model(torch.randn(64, 8)) - 1).square().mean().backward()
+                optimizer.step(), optimizer.zero_grad(), monitor.step()
+        return monitor.history()
+
+    for beta, verb in ((0.99, "part"), (0.998, "creep apart")):
+        (finding,) = layerscope.compare(train(0.999), train(beta))
+        assert finding.message.startswith(f"The runs {verb}")
+        assert finding.message.endswith(f"betas: [0.9, 0.999] against [0.9, {beta}].")

@@ -184,3 +184,14 @@ def test_several_runs_and_a_class_as_name(plot, history, transformer_history):
     assert len(layerscope.plot_dead(history, name=nn.Linear).axes[0].lines) == 2
     with pytest.raises(ValueError, match="in 'a', no activation site is of the class Conv2d"):
         plot({"a": history}, name=nn.Conv2d)
+
+
+def test_a_mask_is_not_marked_as_a_fault_but_a_new_infinity_is():
+    model = torch.nn.ModuleList([torch.nn.Identity(), torch.nn.Identity()])
+    with layerscope.watch(model) as monitor:
+        for step in range(6):
+            model[0](torch.tensor([1, -torch.inf]))
+            model[1](torch.tensor([1, -torch.inf if step == 5 else 2.0]))
+            monitor.step()
+    marked = [bool(layerscope.plot_overview(monitor.history(), name=n).legends) for n in "01"]
+    assert marked == [False, True]

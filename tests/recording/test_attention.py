@@ -127,3 +127,28 @@ def test_a_compiled_llama_gives_the_same():
         found.append(monitor.history()["model.layers.1.self_attn", "attention"])
     assert found[0].count == found[1].count
     np.testing.assert_allclose(found[0].std, found[1].std, rtol=1e-4)
+
+
+def test_a_parametrized_weight_is_not_computed_again():
+    def output():
+        torch.manual_seed(0)
+        return layer(x, x, x)[0]
+
+    layer, x = nn.MultiheadAttention(8, 2), torch.randn(5, 2, 8)
+    nn.utils.parametrize.register_parametrization(layer, "in_proj_weight", nn.Dropout(0.5))
+    plain = output()
+    with layerscope.watch(layer, kinds=["attention"]), pytest.warns(match="parametrized"):
+        assert torch.equal(output(), plain)
+
+
+def test_a_capacity_limit_is_no_choice_of_experts():
+    class Router(nn.Module):
+        def forward(self, scores):
+            return scores.topk(1, -1), scores.topk(8, dim=0)
+
+    model, scores = nn.Sequential(Router()), torch.randn(50, 4)
+    with layerscope.watch(model, kinds=["routing"]) as monitor:
+        model[0](scores)
+    assert (
+        monitor.history().tokens_per_expert["0"][0].tolist() == scores.argmax(1).bincount().tolist()
+    )

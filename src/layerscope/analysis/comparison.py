@@ -45,6 +45,10 @@ def compare(a: History, b: History) -> list[Finding]:
         pair = _Pair(a, b)
         is_same_start = pair.has_same_start()
         found = (_beyond_rounding(pair) if is_same_start else None) or _beyond_chance(pair)
+        if setting := _other_setting(a, b):
+            # A slow creep may be rounding, but not if the optimizers are known to differ.
+            found = found or (_creep(pair) if is_same_start else None)
+            found = found and dataclasses.replace(found, message=f"{found.message} {setting}")
         verdict = "to rounding" if (pair.excess <= 1).all() else "in their statistics"
     lacking = list(_lacking(a, b))
     if lacking and not found:
@@ -111,7 +115,7 @@ class _Pair:
         states = {run.about.get("random_state", id(run)) for run in self.runs}
         entry = int(self.known.any(axis=1).argmax())
         telling = self.known[entry] & (self.deviation[0, entry] > 0)
-        # The same data may well go into other weights.
+        # Layers without weights would also agree if only the data were the same.
         has_weights = [bool(self.runs[0].structure.parameters_of(s.name)) for s in self.sites]
         weighty = np.array(has_weights) & telling & (self.kinds == "activation")
         errors = self.error[entry, weighty if weighty.any() else telling]
@@ -144,7 +148,8 @@ def _beyond_rounding(pair: _Pair) -> Finding | None:
     worst = np.maximum.accumulate(excess.max(axis=1))
     noise = np.r_[0, worst[:-1]]
     parted = excess > np.maximum(_LEAP * noise, 1)[:, None]
-    # A difference that one site has and the next has not, as before a norm, must be a clear one.
+    # A real difference spreads to the layers after it. One that stays in under an eighth of the
+    # sites, as when a norm removes it, counts only if it is far beyond rounding.
     spreads = (excess > 1).sum(axis=1) > pair.known.sum(axis=1) / 8
     spreads |= noise == 0
     parted &= spreads[:, None] | (excess > _LEAP * np.maximum(noise, 1)[:, None])
@@ -235,6 +240,31 @@ def _first_other_rate(pair: _Pair) -> Finding | None:
                 )
                 found.append(Finding("diverged", "warning", name, "scalar", step, message))
     return min(found, key=lambda finding: (finding.step, finding.name), default=None)
+
+
+def _other_setting(a: History, b: History) -> str:
+    first, second = (
+        [group for one in run.about.get("optimizers", ()) for group in one["groups"]]
+        for run in (a, b)
+    )
+    for own, other in zip(first, second, strict=False):
+        for key in sorted(own.keys() & other.keys() - {"lr", "initial_lr"}):
+            if own[key] != other[key]:
+                return f"Their optimizers differ in {key}: {own[key]} against {other[key]}."
+    return ""
+
+
+def _creep(pair: _Pair) -> Finding | None:
+    apart = np.argwhere((pair.excess > 1) & ~pair.is_vector).tolist()
+    if not apart:
+        return None
+    entry, column = apart[0]
+    (name, kind), step = pair.sites[column], int(pair.steps[entry])
+    message = (
+        f"The runs creep apart from step {step} on, first in {_subject(pair, column)}, which "
+        f"differs by up to {pair.error[:, column].max():.2g} of its size."
+    )
+    return Finding("diverged", "warning", name, kind, step, message)
 
 
 def _beyond_chance(pair: _Pair) -> Finding | None:

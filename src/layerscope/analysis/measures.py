@@ -5,9 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from ..data.history import History
+from ..data.sites import FORWARD_KINDS
 from ..data.summary import Array, share
 from .arrangement import peer_groups
 from .diagnosis.evidence import median
+from .diagnosis.findings import Thresholds
 
 MEANINGS = {
     "rms": "RMS",
@@ -26,8 +28,16 @@ def measure(history: History, statistic: str) -> Array:
     return share(table.zeros, table.count) if statistic == "zeros" else getattr(table, statistic)
 
 
+def faults(history: History) -> Array:
+    """How many values are NaN or Inf. A -Inf that a forward site has from its start is a mask."""
+    table, kinds = history.table, [site.kind for site in history]
+    is_early = (table.count > 0).cumsum(axis=0) <= Thresholds.patience
+    is_mask = ((table.neg_infs > 0) & is_early).any(axis=0) & np.isin(kinds, FORWARD_KINDS)
+    return np.asarray(table.nans + table.pos_infs + table.neg_infs * ~is_mask)
+
+
 def is_faulty(history: History) -> Array:
-    return np.asarray(history.table.nans + history.table.infs > 0)
+    return faults(history) > 0
 
 
 def against_past(history: History, values: Array) -> Array:

@@ -18,6 +18,7 @@ import layerscope
 from ..data.history import History
 from ..data.merging import merge
 from ..storage import reader
+from ..storage.parquet import run_files
 from ..tables import printable
 from .parser import FORMATS
 
@@ -76,12 +77,11 @@ def _thresholds(options: argparse.Namespace) -> layerscope.Thresholds:
     given: dict[str, Any] = {}
     for name, _, value in (text.partition("=") for text in options.threshold):
         try:
-            given[name] = (int if name == "patience" else float)(value)
-            defaults.pop(name)
-        except (KeyError, ValueError):
-            raise ValueError(
-                f"expected NAME=NUMBER with a name among {', '.join(defaults)}"
-            ) from None
+            given[name] = float(value)
+        except ValueError:
+            given.pop(name, None)
+        if name not in given or name not in defaults:
+            raise ValueError(f"expected NAME=NUMBER with a name among {', '.join(defaults)}")
     return layerscope.Thresholds(**given)
 
 
@@ -112,7 +112,7 @@ def diagnose(options: argparse.Namespace) -> int:
 
 
 def compare(options: argparse.Namespace) -> int:
-    if any(options.run.glob("*.safetensors")):
+    if any(options.run.glob("*.safetensors")) and not run_files(options.run):
         errors = layerscope.load_capture(options.run).errors(layerscope.load_capture(options.other))
         _print(errors, options.json)
         return int(any(error.max_abs != 0 for error in errors))

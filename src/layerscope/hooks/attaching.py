@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
 from torch.utils.hooks import RemovableHandle
+
+from ..kernels.torch_private import forward_hooks_of
 
 
 def add_hook(
@@ -32,6 +35,22 @@ def hidden_from_copies(handle: RemovableHandle) -> RemovableHandle:
         hooks = reference()
         vars(hooks).setdefault("__reduce_ex__", _ReduceWithout(hooks)).hidden.add(handle.id)
     return handle
+
+
+@contextlib.contextmanager
+def lifted_from(model: nn.Module) -> Iterator[None]:
+    """Inside it, the model has none of our hooks. They come back in their old order."""
+    dicts = [one for m in model.modules() for one in forward_hooks_of(m)]
+    saved = [(hooks, dict(hooks)) for hooks in dicts if "__reduce_ex__" in vars(hooks)]
+    try:
+        for hooks, _ in saved:
+            for key in vars(hooks)["__reduce_ex__"].hidden:
+                hooks.pop(key, None)
+        yield
+    finally:
+        for hooks, before in saved:
+            hooks.clear()
+            hooks.update(before)
 
 
 class _ReduceWithout:

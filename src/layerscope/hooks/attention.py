@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
+from ..data.sites import Site
 from ..kernels.torch_private import never_a_compiled_frame
 from .attaching import add_hook
 from .inside import InnerTap, Measured, Seen, names_in_forward
@@ -46,8 +47,13 @@ class AttentionTap(InnerTap):
         self._record(_of_fused, *seen[1], **seen[2])
 
     def before_multihead(self, module: Any, args: Any, kwargs: Any) -> None:
-        if self._is_wanted():
+        if not self._is_wanted():
+            return
+        if not hasattr(module, "parametrizations"):
             self._record(_of_multihead, module, *args, **kwargs)
+        elif not torch.compiler.is_compiling():
+            reason = "reading a parametrized weight again could change it, as in spectral_norm"
+            self._listener.skip(Site(self._name, self.kind), reason)
 
 
 def _rows_of(length: int, device: torch.device) -> Tensor:

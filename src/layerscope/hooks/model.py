@@ -115,8 +115,6 @@ class ModelHooks:
         self._hook_modules()
         if self._module_kinds and not isinstance(self.model, torch.jit.ScriptModule):
             self.handles["model"] = add_hook(self.model, self._before_pass, before=True)
-        if optimizers or self._parameter_kinds:
-            self._keep("rates", self._optimizers.attach(optimizers))
         if self._parameter_kinds:
             self._parameter_tap = ParameterTap(
                 listener,
@@ -126,6 +124,16 @@ class ModelHooks:
                 self._current_buffers,
                 has_scaler,
             )
+        self.follow_optimizers(optimizers)
+
+    def follow_optimizers(self, optimizers: Sequence[Optimizer]) -> None:
+        """They take the place of those that were followed so far."""
+        for key in list(self.handles):
+            if isinstance(key, tuple) and key[0] in ("rates", "parameters"):
+                self.handles.pop(key).remove()
+        if optimizers or self._parameter_kinds:
+            self._keep("rates", self._optimizers.attach(optimizers))
+        if self._parameter_tap:
             self._keep("parameters", self._parameter_tap.attach(optimizers))
 
     def describe(self) -> None:

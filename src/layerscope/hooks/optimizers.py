@@ -49,6 +49,8 @@ class Optimizers:
 
     def attach(self, optimizers: Sequence[Optimizer]) -> list[RemovableHandle]:
         self._given = list(map(weakref.ref, optimizers))
+        self._numbers.clear()
+        self._groups, self.described = 0, []
         for optimizer in optimizers:
             self._admit(optimizer)
         return on_steps(optimizers, self._before_step, before=True)

@@ -47,7 +47,10 @@ class RoutingTap(InnerTap):
         )
         if not isinstance(dim, int) or (kept is not None and kept[2] and not is_top_k):
             return kept
-        experts = (args[0] if args else kwargs["input"]).shape[dim]
+        scores = args[0] if args else kwargs["input"]
+        if kept is not None and dim not in (-1, scores.ndim - 1):  # a capacity chooses tokens
+            return kept
+        experts = scores.shape[dim]
         chosen = result if isinstance(result, Tensor) else result[1]
         return (chosen, experts, is_top_k) if experts <= _MOST_EXPERTS else kept
 

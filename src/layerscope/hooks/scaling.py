@@ -18,11 +18,17 @@ from ..kernels.torch_private import (
 
 class LossScale:
     def __init__(self, scaler: Any) -> None:
-        self._scaler = scaler
+        self._scaler: Any = None
         self._pass = -1
         self._before: torch.Tensor | float | None = None
         self._copy: torch.Tensor | None = None
-        self._remember()
+        self.follow(scaler)
+
+    def follow(self, scaler: Any) -> None:
+        """A disabled scaler stands for none."""
+        if scaler is not self._scaler:
+            self._scaler = scaler
+            self._remember()
 
     def current(self) -> torch.Tensor | None:
         """The scaler's own scalar, which kernels read when they run. So a graph gains no node."""

@@ -92,7 +92,8 @@ class Survey:
                 self._moved.add(name)
             if id(p) in self._optimizers.had_gradient or (p.is_leaf and p.grad is not None):
                 self._had_gradient.add(name)
-        has_model = not held.isdisjoint(uses)  # it does not if it keeps master copies
+        # An optimizer that keeps master copies holds none of the model's own parameters.
+        has_model = not held.isdisjoint(uses)
         return {
             name: Parameter(
                 tuple(p.shape),

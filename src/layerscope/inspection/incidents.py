@@ -38,7 +38,9 @@ class Incident:
                 f"the inputs of step {self.finding.step} were no longer in memory when the fault "
                 "was found, so there is nothing to replay"
             )
-        return replayed(model, call_files.call_files(self.path), self.calls, self.finding)
+        return replayed(
+            model, call_files.call_files(self.path), self.calls, self.finding, self.has_all_calls
+        )
 
     def __repr__(self) -> str:
         some = "" if self.has_all_calls else "only "

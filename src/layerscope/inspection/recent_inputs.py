@@ -19,7 +19,7 @@ from ..analysis.diagnosis.findings import Finding
 from ..data.history import History
 from ..hooks import compiled
 from ..hooks.attaching import add_hook
-from ..hooks.selection import unwrapped
+from ..hooks.selection import named_modules, unwrapped
 from ..hooks.taps import Surroundings
 from ..kernels.streams import streams_of
 from ..kernels.torch_private import backward_pass_id, is_jit_tracing, never_a_compiled_frame
@@ -27,7 +27,7 @@ from ..notices import first_line, notify
 from ..storage.claim import prepared_path
 from . import incident_files
 from .incident_files import KeptCall
-from .values import Packer
+from .values import Packer, Placeholder
 
 _MOST_STEPS = 64  # alerts come sooner than that
 _STATE_BYTES = 32 << 10  # of one call's random states
@@ -41,12 +41,13 @@ class RecentInputs:
         self._calls: deque[tuple[int, int, KeptCall]] = deque()  # each with its step and its size
         self._bytes = 0
         self._incomplete = -1  # the last step of which a call is lost
-        self._called_whole = -1  # the last step in which the model was
+        self._called_whole = -1  # the last step in which the model itself was called
         self._pieces: dict[int, Tensor] = {}  # of a compiled call
         self._has_warned = False
 
     def attach(self, model: nn.Module, around: Surroundings, step: Callable[[], int]) -> list[Any]:
         self._around, self._step = around, step
+        self._modules = list(named_modules(model).items())
         self._handles = compiled.Handles(self._route)
         hooks = [(model, self._before_model)]
         for name, part in _parts_of(unwrapped(model)):
@@ -55,7 +56,7 @@ class RecentInputs:
         return [add_hook(module, hook, **options) for module, hook in hooks]
 
     def save(self, finding: Finding, history: History) -> str:
-        """On any thread."""
+        """The thread for alerts calls this, while the training goes on."""
         calls = [call for step, _, call in list(self._calls) if step == finding.step]
         is_whole = bool(calls) and finding.step > self._incomplete
         path = incident_files.write(self._folder, finding, history, calls, is_whole)
@@ -117,6 +118,7 @@ class RecentInputs:
         step = self._step()
         while self._calls and self._calls[-1][0] > step:  # the run was rolled back
             self._bytes -= self._calls.pop()[1]
+            self._incomplete = min(self._incomplete, step - 1)
         self._make_room(size, step)
         self._calls.append((step, size, call))
         self._bytes += size
@@ -162,17 +164,19 @@ class RecentInputs:
         # Another thread will read the copies, on another stream.
         events = [s.record_event() for d in devices if (s := streams_of(d).current())]
         setting = {"training": training, "has_gradients": has_gradients, "autocast": casts}
+        setting["in_other_mode"] = [n for n, module in self._modules if module.training != training]
         return KeptCall(name, fields, packer.tensors, states, setting, events), size
 
     def _make_room(self, size: int, step: int) -> None:
         calls = self._calls
         while calls and (self._bytes + size > self._budget or calls[0][0] <= step - _MOST_STEPS):
-            self._incomplete, freed, _ = calls.popleft()
+            dropped, freed, _ = calls.popleft()
+            self._incomplete = max(self._incomplete, dropped)
             self._bytes -= freed
 
 
 def _parts_of(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """A list of layers that is only ever called whole has none."""
+    """The children that a loop might call one by one. A plain Sequential is called whole."""
     if type(model) is nn.Sequential:
         return
     for name, child in model.named_children():
@@ -185,15 +189,18 @@ def _parts_of(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 
 
 def _layout(value: Any, tensors: list[Tensor]) -> str:
-    """A Python literal with `...` for each tensor. Naming a number would fix it in the graph."""
+    """A Python literal with `...` for each tensor, and bytes for what is not kept.
+
+    Numbers are not kept, since naming one would fix it in the graph.
+    """
     if isinstance(value, Tensor):
         tensors.append(value)
         return "..."
     if isinstance(value, tuple | list):
         return "[" + ",".join([_layout(item, tensors) for item in value]) + "]"
-    if isinstance(value, Mapping):
+    if isinstance(value, Mapping) and all(type(key) in (str, int) for key in value):
         return "{" + ",".join([f"{k!r}:{_layout(v, tensors)}" for k, v in value.items()]) + "}"
-    return repr(value) if isinstance(value, bool | str) else "None"
+    return repr(value) if value is None or type(value) in (bool, str) else "b''"
 
 
 def _filled(shape: Any, tensors: Iterator[Tensor]) -> Any:
@@ -201,6 +208,8 @@ def _filled(shape: Any, tensors: Iterator[Tensor]) -> Any:
         return tuple(_filled(item, tensors) for item in shape)
     if isinstance(shape, dict):
         return {key: _filled(item, tensors) for key, item in shape.items()}
+    if isinstance(shape, bytes):
+        return Placeholder("an argument in compiled code that was no tensor")
     return next(tensors) if shape is ... else shape
 
 

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from ..analysis.diagnosis.findings import Finding
 from ..data.sites import shown
+from ..hooks.attaching import lifted_from
 from ..hooks.containers import floating_tensors_in
 from ..hooks.selection import named_modules, unwrapped
 from ..kernels.torch_private import (
@@ -25,6 +26,7 @@ from ..kernels.torch_private import (
     backward_pass_id,
     forward_trace_of_current_node,
 )
+from ..notices import first_line
 from .call_files import read_field
 from .calls import Call
 from .listening import state_preserved
@@ -111,7 +113,11 @@ def _holds(tensors: Sequence[Tensor], test: Any) -> bool:
 
 
 def replayed(
-    model: nn.Module, files: Sequence[Path], calls: Sequence[Call], finding: Finding
+    model: nn.Module,
+    files: Sequence[Path],
+    calls: Sequence[Call],
+    finding: Finding,
+    has_all_calls: bool,
 ) -> Replay:
     modules, model = named_modules(model), unwrapped(model)
     for number, call in enumerate(calls):
@@ -133,6 +139,7 @@ def replayed(
         )
     watch = _Watch()
     with contextlib.ExitStack() as cleanup:
+        cleanup.enter_context(lifted_from(model))  # an open monitor must not record this
         for name, module in modules.items():
             cleanup.callback(setattr, module, "training", module.training)
             enter = functools.partial(watch.enter_module, name)
@@ -141,7 +148,17 @@ def replayed(
         cleanup.enter_context(state_preserved(model))
         cleanup.enter_context(torch.compiler.set_stance("force_eager"))
         for watch.call, (file, call) in enumerate(zip(files, calls, strict=True)):
-            _run(model, modules[call.name], file, call, watch)
+            lost: list[str] = []
+            mapped((call.args, call.kwargs), lambda x: x, lost.append)
+            try:
+                _run(modules, file, call, watch)
+            except Exception as error:
+                if not lost:
+                    raise
+                return Replay(
+                    f"Call {watch.call} cannot be repeated, since {lost[0]} was not kept: "
+                    f"{first_line(error)}"
+                )
             if "NaN" in watch.found:
                 break
     nan, inf = watch.found.get("NaN"), watch.found.get("Inf")
@@ -149,6 +166,11 @@ def replayed(
         return dataclasses.replace(nan, message=f"{nan}\nBefore that: {inf}")
     if found := nan or inf:
         return found
+    if not has_all_calls:
+        return Replay(
+            f"No NaN or Inf arises now, but some calls of step {finding.step} were not kept. "
+            "Raise incident_bytes to keep them."
+        )
     return Replay(
         f"No NaN or Inf arises now. The weights have moved on since step {finding.step}, so "
         "replay with a checkpoint from just before it. If this is one, the fault lies outside the "
@@ -156,12 +178,12 @@ def replayed(
     )
 
 
-def _run(model: nn.Module, module: nn.Module, file: Path, call: Call, watch: _Watch) -> None:
-    setting = read_field(file, "setting")
+def _run(modules: dict[str, nn.Module], file: Path, call: Call, watch: _Watch) -> None:
+    module, setting = modules[call.name], read_field(file, "setting")
     device = next(module.parameters(), torch.empty(0)).device
     args, kwargs = mapped((call.args, call.kwargs), lambda x: x.to(device), lambda text: None)
-    if model.training != setting["training"]:
-        model.train(setting["training"])
+    for name, one in modules.items():
+        one.training = setting["training"] != (name in setting["in_other_mode"])
     _restore(read_field(file, "random_states"), device)
     with contextlib.ExitStack() as inside:
         inside.enter_context(torch.set_grad_enabled(setting["has_gradients"]))

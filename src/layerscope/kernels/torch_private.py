@@ -24,6 +24,8 @@ WRAPPER_ATTRIBUTES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_
 
 FLAT_PARAMETER = "_flat_param"  # FSDP1 adds it to each module that it wraps
 
+SCRIPTS_A_MODULE = torch.jit._recursive, "create_script_module"  # for torch.jit.script
+
 _OPTIMIZER_FILE = torch.optim.Optimizer.profile_hook_step.__code__.co_filename
 
 DLPACK_EXCHANGE = torch.Tensor.__dlpack_c_exchange_api__
@@ -186,6 +188,10 @@ def optimizer_steps_running() -> int:
     return _callers_in(_OPTIMIZER_FILE).count("wrapper")
 
 
+def forward_hooks_of(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:
+    return module._forward_pre_hooks, module._forward_hooks
+
+
 def in_pipeline_stage() -> bool:
     stages = sys.modules.get("torch.distributed.pipelining.stage")
     return stages is not None and bool(_callers_in(stages.__file__))
@@ -229,11 +235,11 @@ def is_tensor_parallel(module: torch.nn.Module) -> bool:
 
 def loss_scale(scaler: Any) -> torch.Tensor | None:
     """The live scalar, or None before its first use. `get_scale()` would wait for the device."""
-    return scaler._scale
+    return scaler._scale if scaler.is_enabled() else None
 
 
 def initial_loss_scale(scaler: Any) -> float:
-    return scaler._init_scale
+    return scaler._init_scale if scaler.is_enabled() else 1.0
 
 
 def scale_left_to(optimizer: Any) -> torch.Tensor | None:
@@ -243,7 +249,7 @@ def scale_left_to(optimizer: Any) -> torch.Tensor | None:
 
 def overflow_flags(scaler: Any) -> list[torch.Tensor]:
     """What the scaler has found since its last `update()`."""
-    states = scaler._per_optimizer_states.values()
+    states = scaler._per_optimizer_states.values() if scaler.is_enabled() else ()
     return [flag for state in states for flag in state["found_inf_per_device"].values()]
 
 

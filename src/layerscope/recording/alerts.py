@@ -82,7 +82,7 @@ class Alerts:
         if self._is_fetch_due:
             self._fetch()
         elif self._unchecked == _MOST_LAG and self._wanted > self._checked:
-            # Only steps of well under a millisecond get this far ahead of the host's other threads.
+            # With very short steps this thread would outrun the check, so it waits briefly.
             self._recorder.catch_up()
             with contextlib.suppress(TimeoutError):
                 self._worker.call(lambda: None, _PERIOD)

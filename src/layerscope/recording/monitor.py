@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import math
+import numbers
 import threading
 import types
 import weakref
-from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol, cast
 
 import torch
+from torch.optim import Optimizer
 
 from ..analysis.diagnosis.findings import Finding
 from ..data.history import History, check_mode, whole_number
 from ..data.sites import Site
 from ..hooks.attaching import NotCopied, remove_all
-from ..hooks.model import Watched
+from ..hooks.model import ModelHooks, Watched
 from ..hooks.passes import begin_traced_pause, end_traced_pause
 from ..hooks.taps import NamedTap, Surroundings
 from ..kernels.torch_private import never_a_compiled_frame
@@ -81,7 +83,7 @@ class Monitor:
     def record(self, name: str, tensor: torch.Tensor | float) -> None:
         """Records any other tensor as the site `(name, "activation")`, also in compiled code.
 
-        A plain number becomes one of this step's scalars.
+        A plain number becomes one of this step's scalars, and replaces an earlier one of its name.
 
         >>> import layerscope
         >>> monitor = layerscope.watch(torch.nn.ReLU())
@@ -89,8 +91,8 @@ class Monitor:
         >>> monitor.history()["logits", "activation"].mean
         array([2.])
         """
-        if isinstance(name, str) and isinstance(tensor, int | float):
-            self._given[name] = tensor
+        if isinstance(name, str) and isinstance(tensor, numbers.Real):
+            self._given[name] = float(tensor)
             return
         if not isinstance(name, str) or not isinstance(tensor, torch.Tensor):
             raise TypeError(
@@ -225,6 +227,17 @@ def advance(monitor: Monitor, step: int, **scalars: Any) -> bool:
     if is_due:
         monitor._end_step(step, scalars)
     return is_due
+
+
+def follow_optimizers(monitor: Monitor, optimizers: Sequence[Optimizer]) -> None:
+    """For a script that makes a new optimizer while its model trains on."""
+    cast(ModelHooks, monitor._require_open()).follow_optimizers(optimizers)
+
+
+def follow_scaler(monitor: Monitor, scaler: torch.amp.GradScaler) -> None:
+    """Does nothing unless the monitor began with a scaler."""
+    if monitor._recording.recorder.loss_scale:
+        monitor._recording.recorder.loss_scale.follow(scaler)
 
 
 def on_alert(monitor: Monitor, listener: Callable[[Finding], object]) -> None:

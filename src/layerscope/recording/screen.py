@@ -13,7 +13,8 @@ from ..data.sites import FORWARD_KINDS
 from ..data.summary import Array, Summary
 from .batch import RowLabel
 
-_PAST = 8  # steps; fewer than any rule looks back, so that this lets through all that they find
+# Every rule compares with a longer past, so a jump that a rule finds is a jump here too.
+_PAST = 8  # steps
 _LIMITS = Thresholds()
 
 

@@ -1,10 +1,9 @@
-"""The command itself. Nothing heavy is imported before the script, which may set up its
-environment.
-"""
+"""`layerscope run`. Nothing heavy is imported before the script can set up its environment."""
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import datetime
 import os
 import secrets
@@ -51,7 +50,7 @@ def run(options: argparse.Namespace) -> int:
         found[0].install()
 
     def finish() -> None:
-        if not sys.stdout.closed:
+        with contextlib.suppress(Exception):  # the script may have closed or replaced it
             sys.stdout.flush()
         if found:
             found[0].close()
@@ -93,7 +92,7 @@ def _conclude(runs: dict[Path, str], incidents: Path | None) -> None:
             say(f"its report is {page}")
             if incidents is None and any(finding.severity == "error" for finding in findings):
                 say("to keep the faulty batch too, run again with --incidents DIRECTORY")
-        except (OSError, ValueError) as error:
+        except Exception as error:  # the exit status is the script's
             say(f"could not judge the run in {path}: {first_line(error)}")
     if not has_records:
         say(

@@ -13,7 +13,7 @@ from ..hooks.selection import unwrapped
 
 
 class Models(nn.ModuleDict):
-    """Several that are trained together, such as an encoder and a decoder. It is never called."""
+    """Holds models that share an optimizer, as an encoder and a decoder do. It is never called."""
 
     @property
     def training(self) -> bool:

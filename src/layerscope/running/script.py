@@ -1,4 +1,4 @@
-"""Runs a script as `python` would, and has the last word however it ends."""
+"""Runs a script as `python` would, and calls `finish` however it ends."""
 
 from __future__ import annotations
 

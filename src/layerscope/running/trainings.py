@@ -1,6 +1,4 @@
-"""Watches each model that a script trains. It learns of them by wrapping a few of torch's
-functions.
-"""
+"""Watches each model that a script trains. It learns of them by wrapping functions of torch."""
 
 from __future__ import annotations
 
@@ -15,8 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ..hooks.attaching import lifted_from
 from ..hooks.selection import unwrapped
 from ..kernels.torch_private import (
+    SCRIPTS_A_MODULE,
     backward_pass_id,
     never_a_compiled_frame,
     optimizer_steps_running,
@@ -25,7 +25,7 @@ from ..kernels.torch_private import (
 from ..notices import first_line, say
 from ..recording.alerts import TrainingFault
 from ..recording.lifecycle import open_recordings
-from ..recording.monitor import Monitor
+from ..recording.monitor import Monitor, follow_optimizers, follow_scaler
 from ..recording.watch import watch
 from .finding_models import leaves_of, model_holding
 
@@ -40,7 +40,11 @@ class _Training:
     """It is None where the script updates its weights by hand."""
     monitor: Monitor | None = None
     parameters: set[int] = dataclasses.field(default_factory=set)
-    hooks: list[Any] = dataclasses.field(default_factory=list)
+    hooks: weakref.WeakKeyDictionary[Optimizer, Any] = dataclasses.field(
+        default_factory=weakref.WeakKeyDictionary
+    )
+    loss: Tensor | None = None
+    has_closure_loss: bool = False
     steps: int = 0
     backward_passes: int = -1
     """How many the process had made when its last step ended."""
@@ -55,8 +59,8 @@ class Trainings:
         self._open: list[_Training] = []
         self._scaler: Any = None
         self._backward_passes = 0
-        self._loss: Tensor | None = None
-        self._is_loss_used = False
+        self._no_scaler = torch.amp.GradScaler(enabled=False)
+        self._are_losses_used = False
         self._unscaled: Tensor | None = None
         self._without_model: set[int] = set()
 
@@ -66,6 +70,8 @@ class Trainings:
         self._wrap(torch.amp.GradScaler, "scale", after=self._on_scale)
         self._wrap(torch.amp.GradScaler, "step", after=self._after_scaled_step)
         self._wrap(torch.autograd, "backward", after=self._after_backward)
+        self._wrap(Optimizer, "zero_grad", after=self._on_zero_grad)
+        _let_watched_models_be_scripted()
 
     def close(self) -> None:
         while self._open:
@@ -95,10 +101,20 @@ class Trainings:
             say(f"could not follow the training: {first_line(error)}")
 
     def _on_optimizer(self, optimizer: Optimizer, *settings: Any) -> None:
-        held = {id(p): None for group in optimizer.param_groups for p in group["params"]}
-        for training in [t for t in self._open if t.optimizers is not None and not t.optimizers]:
-            self._close(training)  # its optimizers are gone, and its model may be large
+        held = _held_by(optimizer)
         known = next((t for t in self._open if t.parameters.issuperset(held)), None)
+        for training in list(self._open):
+            if (
+                training is not known
+                and training.optimizers is not None
+                and not training.optimizers
+            ):
+                self._close(training)  # its optimizers are gone, and its model may be large
+        if known and known.steps and known.monitor and known.optimizers is not None:
+            others = [one for one in known.optimizers if held.keys().isdisjoint(_held_by(one))]
+            follow_optimizers(known.monitor, [*others, optimizer])
+            known.optimizers.add(optimizer)
+            return self._hook(known, [*others, optimizer])
         model = known.model if known else model_holding(held)
         if model is None:
             return
@@ -119,6 +135,23 @@ class Trainings:
 
     def _on_scale(self, scaler: Any, loss: Any) -> None:
         self._unscaled = loss.detach() if isinstance(loss, Tensor) else None
+        for training in self._reached_by(loss):
+            if training.monitor:
+                follow_scaler(training.monitor, scaler)
+
+    def _on_zero_grad(self, optimizer: Optimizer, *settings: Any) -> None:
+        """A loss whose gradients are thrown away, as in an adversarial attack, trains nothing."""
+        for training in self._open:
+            if training.optimizers and list(training.optimizers) == [optimizer]:
+                training.loss = None
+
+    def _reached_by(self, loss: Any) -> list[_Training]:
+        """A reentrant checkpoint can hide every weight from the graph. Then it is all of them."""
+        left = list(self._open)
+        for leaf in leaves_of(loss) if len(left) > 1 and isinstance(loss, Tensor) else ():
+            if not (left := [training for training in left if id(leaf) not in training.parameters]):
+                break
+        return [training for training in self._open if training not in left] or left
 
     def _after_scaled_step(self, scaler: Any, optimizer: Any, *arguments: Any) -> None:
         """The optimizer's own hook has not run if the scaler skipped it."""
@@ -130,34 +163,36 @@ class Trainings:
             return
         self._backward_passes += 1
         part, self._unscaled = loss.detach() if self._unscaled is None else self._unscaled, None
-        if self._is_loss_used:
-            self._loss, self._is_loss_used = None, False
-        if part.numel() == 1:
-            with unobserved():
-                part = part.reshape(()).to(torch.float32, copy=True)
-                self._loss = part if self._loss is None else self._loss + part.to(self._loss.device)
-        if not any(
+        is_optimized = any(
             t.optimizers and t.backward_passes > self._backward_passes - _RECENT
             for t in self._open
             if t.steps
-        ):
-            self._follow_updates_by_hand(loss)
+        )
+        by_hand = None if is_optimized else self._updated_by_hand(loss)
+        if self._are_losses_used:
+            self._are_losses_used = False
+            for training in self._open:
+                training.loss = None
+        for training in self._reached_by(loss) if part.numel() == 1 else ():
+            _add_loss(training, part)
+        if by_hand:
+            self._end_step(by_hand)
 
-    def _follow_updates_by_hand(self, loss: Tensor) -> None:
-        """With no optimizer, a step is a backward pass."""
+    def _updated_by_hand(self, loss: Tensor) -> _Training | None:
+        """The training of this loss, if it has no optimizer. Its step is then a backward pass."""
         leaf = next((x for x in leaves_of(loss) if isinstance(x, nn.Parameter)), None)
         if leaf is None or id(leaf) in self._without_model:
-            return
+            return None
         training = next((t for t in self._open if id(leaf) in t.parameters), None)
         if training is None:
             model = model_holding(dict.fromkeys(map(id, leaves_of(loss))))
             # A wrapper may have replaced the parameters of a model that is already watched.
             known = {id(one) for t in self._open for one in t.model.modules()}
             if model is None or not known.isdisjoint(map(id, model.modules())):
-                return self._without_model.add(id(leaf))
+                self._without_model.add(id(leaf))
+                return None
             self._start(training := _Training(model, self._new_path(), None))
-        if not training.optimizers:
-            self._end_step(training)
+        return None if training.optimizers else training
 
     def _after_step(self, optimizer: Optimizer) -> None:
         for training in list(self._open):
@@ -171,9 +206,10 @@ class Trainings:
             self.close()
             self.script_watches = True
         elif training.monitor and training.backward_passes != (self._backward_passes or None):
-            training.backward_passes, self._is_loss_used = self._backward_passes, True
+            training.backward_passes, self._are_losses_used = self._backward_passes, True
             training.steps += 1
-            training.monitor.step(loss=self._loss)
+            training.has_closure_loss = False
+            training.monitor.step(loss=training.loss)
 
     def _new_path(self) -> Path:
         """With the underscore, pandas still reads the first run's directory as one table."""
@@ -191,22 +227,53 @@ class Trainings:
             path=training.path,
             **self._options,
         )
+        follow_scaler(training.monitor, self._no_scaler)  # until one scales this model's loss
         self._open.append(training)
+        self._hook(training, optimizers)
 
+    def _hook(self, training: _Training, optimizers: list[Optimizer]) -> None:
         @torch.compiler.disable
         def after_step(optimizer: Optimizer, *arguments: Any) -> None:
             if optimizer_steps_running() <= 1:
                 self._guarded(self._after_step, optimizer)
 
         # They come after the monitor's own hooks, which hand over this step's updates.
-        training.hooks = [optimizer.register_step_post_hook(after_step) for optimizer in optimizers]
+        for optimizer in optimizers:
+            if optimizer in training.hooks:
+                training.hooks[optimizer].remove()
+            training.hooks[optimizer] = optimizer.register_step_post_hook(after_step)
 
     def _close(self, training: _Training) -> None:
         self._open.remove(training)
-        for hook in training.hooks:
+        for hook in training.hooks.values():
             hook.remove()
         if training.monitor:
             training.monitor.close()
+
+
+def _held_by(optimizer: Optimizer) -> dict[int, None]:
+    """The ids of its parameters, in order."""
+    return {id(p): None for group in optimizer.param_groups for p in group["params"]}
+
+
+def _add_loss(training: _Training, part: Tensor) -> None:
+    """An optimizer such as LBFGS calls its closure many times, and the first gives the loss."""
+    if not training.has_closure_loss:
+        training.has_closure_loss = optimizer_steps_running() > 0
+        with unobserved():
+            part, total = part.reshape(()).to(torch.float32, copy=True), training.loss
+            training.loss = part if total is None else total + part.to(total.device)
+
+
+def _let_watched_models_be_scripted() -> None:
+    """TorchScript would try to compile our hooks, and the script has no monitor to close."""
+    original = getattr(*SCRIPTS_A_MODULE)
+
+    def without_hooks(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        with lifted_from(module):
+            return original(module, *args, **kwargs)
+
+    setattr(*SCRIPTS_A_MODULE, without_hooks)
 
 
 never_a_compiled_frame(Trainings._guarded)

@@ -105,7 +105,7 @@ def _unfolded(
 
 
 def _scope(history: History) -> str:
-    if len(history.steps) == 1 and history.steps[0] == history.last_steps[0]:
+    if history.last_steps.tolist() == [0]:
         return " in a single step; is monitor.step() called after each?"
     if not len(history.steps):
         return ""

@@ -67,8 +67,7 @@ def faulty_cells(history: History, limits: Thresholds) -> Array:
     """Entries by sites: where a value that is not finite is a fault."""
     table, kinds = history.table, np.array([site.kind for site in history], str)
     is_forward, is_buffer = np.isin(kinds, FORWARD_KINDS), kinds == "buffer"
-    # -Inf in the forward pass is what a mask looks like, and so is an Inf that a buffer starts
-    # with.
+    # -Inf in the forward pass is what a mask looks like, and so is a buffer's initial Inf.
     infs = table.pos_infs + table.neg_infs * ~is_forward
     faulty = (table.nans > 0) | (infs > np.where(is_buffer, infs[:1], 0))
     faulty &= ~np.isin(kinds, INNER_KINDS)
@@ -124,11 +123,17 @@ def first_non_finite(history: History, limits: Thresholds) -> tuple[Finding, int
 
 
 def _in_the_loss(history: History, entry: int) -> Finding:
-    message = (
-        f"The loss first was {history.scalars['loss'][entry]} {_when(history, entry)}, while all "
-        "that was recorded then was finite. Look in the loss function for a log of 0 or a mean of "
-        "nothing, as when all targets are ignored."
-    )
+    message = f"The loss first was {history.scalars['loss'][entry]} {_when(history, entry)}, "
+    if history.table.count[entry, [site.kind in FORWARD_KINDS for site in history]].any():
+        message += (
+            "while all that was recorded then was finite. Look in the loss function for a log of "
+            "0 or a mean of nothing, as when all targets are ignored."
+        )
+    else:
+        message += (
+            "when no layer's output was recorded. It may come from that batch, the model or the "
+            "loss function."
+        )
     return Finding("non_finite", "error", "loss", "scalar", int(history.steps[entry]), message)
 
 

@@ -18,7 +18,7 @@ from ...data.summary import Array, Summary, share, unclamped_hist
 from ..arrangement import has_roles, model_order, places
 from ..choice import needs_magnitudes, usual_gaps, without_codes
 from ..diagnosis.evidence import median
-from ..measures import against_past, against_peers, expert_loads, is_faulty, update_ratios
+from ..measures import against_past, against_peers, expert_loads, faults, is_faulty, update_ratios
 
 Zoom = tuple[int, int] | None
 """The first and the last of the steps that should keep the most detail."""
@@ -50,7 +50,7 @@ def packed_run(whole: History, runs: int, zoom: Zoom = None) -> dict[str, Any]:
         "std": table.std,
         "absmax": table.absmax,
         "zeros": share(table.zeros, table.count),
-        "nonfinite": share(table.nans + table.infs, table.count),
+        "nonfinite": share(faults(curves), table.count),
         "ratio": update_ratios(curves),
     }
     positions = np.argsort(model_order(history)).tolist()

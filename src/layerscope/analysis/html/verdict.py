@@ -13,6 +13,8 @@ from ..comparison import compare
 from ..diagnosis.diagnose import diagnose
 from ..diagnosis.findings import Finding, Thresholds
 
+_AGREEMENT = "The two runs agree: no real difference was found in what they both recorded."
+
 
 def judgement(
     histories: Sequence[History], labels: Sequence[str], thresholds: Thresholds | None
@@ -24,13 +26,15 @@ def judgement(
         try:
             found += [(None, finding) for finding in compare(*histories)]
             is_alike = all(finding.severity == "info" for _, finding in found)
-            agreement = "The two runs agree in all the sites and steps that they share." * is_alike
+            agreement = _AGREEMENT * is_alike
         except ValueError as error:
             agreement = f"The two runs cannot be compared, since {error}."
     for number, history in enumerate(histories):
         found += [(number, finding) for finding in diagnose(history, thresholds)]
     lead = next((finding for _, finding in found if finding.severity != "info"), None)
-    if agreement:
+    if agreement and lead and lead.severity == "error":
+        verdict = {"severity": "error", "text": f"{_first_sentence(lead.message)} {agreement}"}
+    elif agreement:
         verdict = {"severity": "info", "text": agreement}
     elif lead:
         verdict = {"severity": lead.severity, "text": _first_sentence(lead.message)}
