@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import layerscope
@@ -171,3 +172,33 @@ def test_the_loss_function_is_not_blamed_for_a_step_in_which_no_layer_was_record
         monitor.step(loss=torch.nan)
         model(torch.ones(4)), monitor.step(loss=1.0)
     assert "no layer's output was recorded" in alarms(monitor.history())[0].message
+
+
+def test_layers_that_did_not_record_are_not_cleared():
+    blocks = [nn.Sequential(nn.Linear(4, 4), nn.ReLU()) for _ in range(3)]
+    model = nn.Sequential(nn.Linear(4, 4), nn.Sequential(*blocks))
+    with layerscope.watch(model, every={"1.?": 1, "*": 16}) as monitor:
+        for step in range(3):
+            model(torch.full((2, 4), torch.nan if step == 2 else 1.0)).sum().backward()
+            monitor.step()
+    assert "The layers before it were not recorded" in alarms(monitor.history())[0].message
+
+
+def test_a_healthy_t5_whose_blocks_also_return_zeros():
+    config = transformers.T5Config(
+        vocab_size=50,
+        d_model=16,
+        d_kv=4,
+        d_ff=32,
+        num_layers=3,
+        num_heads=2,
+        decoder_start_token_id=0,
+    )
+    model = transformers.T5ForConditionalGeneration(config)
+    with layerscope.watch(model, every="auto") as monitor:
+        for tokens in torch.randint(50, (5, 4, 8)):
+            model(tokens, labels=tokens).loss.backward()
+            monitor.step()
+    history = monitor.history()
+    assert any(one.total().absmax == 0 for one in history.select(kind="activation").values())
+    assert alarms(history) == []

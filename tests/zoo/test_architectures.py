@@ -80,3 +80,14 @@ def test_adapters_that_are_added_later_are_watched():
     assert history[f"{query}.lora_A.default", "activation"].count.tolist() == [0, 2 * 7 * 3]
     assert history[f"{query}.lora_A.default.weight", "weight"].count.tolist() == [0, 32 * 3]
     assert history[f"{query}.weight", "weight"].count.tolist() == [32 * 32, 0]
+
+
+@pytest.mark.parametrize("name", BUILDERS)
+def test_a_sound_start_raises_no_alarm_under_the_defaults_of_run(name):
+    model, loss_of = BUILDERS[name]()
+    optimizer = torch.optim.AdamW(model.train().parameters(), 1e-4)
+    with layerscope.watch(model, every="auto", optimizer=optimizer) as monitor:
+        for _ in range(34):
+            (loss := loss_of(model)).backward()
+            optimizer.step(), optimizer.zero_grad(), monitor.step(loss=loss)
+    assert [one for one in layerscope.diagnose(monitor.history()) if one.severity != "info"] == []

@@ -49,7 +49,11 @@ def compare(a: History, b: History) -> list[Finding]:
             # A slow creep may be rounding, but not if the optimizers are known to differ.
             found = found or (_creep(pair) if is_same_start else None)
             found = found and dataclasses.replace(found, message=f"{found.message} {setting}")
-        verdict = "to rounding" if (pair.excess <= 1).all() else "in their statistics"
+        is_close = np.logical_and.accumulate((pair.excess <= 1).all(axis=1))
+    verdict = "to rounding" if is_close.all() else "in their statistics"
+    if is_same_start and is_close.any() and not is_close.all():
+        last = pair.steps[is_close][-1]
+        verdict = f"to rounding up to step {last}, and then as that rounding would grow"
     lacking = list(_lacking(a, b))
     if lacking and not found:
         # A site that both runs watched, and that fired in one alone, is a real difference.

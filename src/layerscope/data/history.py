@@ -235,7 +235,7 @@ class History(Mapping[tuple[str, str], Summary]):
 
     def heading(self) -> str:
         span = f"steps {self.steps[0]} to {self.last_steps[-1]}" if len(self.steps) else "no steps"
-        silent = f", {len(self.silent)} more silent" if self.silent else ""
+        silent = f", {len(self.silent)} more with no records" if self.silent else ""
         return f"History of {len(self)} sites{silent}; {span}; {self.mode} mode"
 
     def _totals(self) -> tuple[Sequence[str], Rows]:

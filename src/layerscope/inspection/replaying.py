@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from ..analysis.diagnosis.findings import Finding
-from ..data.sites import shown
+from ..data.sites import FORWARD_KINDS, shown
 from ..hooks.attaching import lifted_from
 from ..hooks.containers import floating_tensors_in
 from ..hooks.selection import named_modules, unwrapped
@@ -171,10 +171,12 @@ def replayed(
             f"No NaN or Inf arises now, but some calls of step {finding.step} were not kept. "
             "Raise incident_bytes to keep them."
         )
+    otherwise = "outside the model, as in its loss"
+    if finding.kind in FORWARD_KINDS:
+        otherwise = "in the update just before that step"
     return Replay(
         f"No NaN or Inf arises now. The weights have moved on since step {finding.step}, so "
-        "replay with a checkpoint from just before it. If this is one, the fault lies outside the "
-        "model, as in its loss."
+        f"replay with a checkpoint from just before it. If this is one, the fault lies {otherwise}."
     )
 
 

@@ -56,7 +56,10 @@ def routing(case: Case) -> Iterator[Finding]:
     seen, starving = case.of("routing"), {}
     for router, tokens in seen.history.tokens_per_expert.items():
         entries = np.flatnonzero(tokens.any(axis=1))
-        recent = tokens[entries[-min(max(len(entries) // 2, 1), 50) :]].sum(axis=0)
+        if len(entries) < case.limits.patience:
+            continue
+        span = max(min(len(entries) // 2, 50), case.limits.patience)
+        recent = tokens[entries[-span:]].sum(axis=0)
         is_starved = recent < case.limits.starved_share * recent.mean()
         if recent.mean() >= 30 and is_starved.mean() >= 0.5:
             shares = tokens[entries][:, is_starved].mean(axis=1) / tokens[entries].mean(axis=1)

@@ -42,8 +42,8 @@ def findings(case: Case) -> Iterator[Finding]:
     is_stepped = "lr" in history.scalars or case.of("update").names
     if history.mode == "eval" and training and is_stepped and case.of("gradient").names:
         text = (
-            "is in eval mode, with the whole model, while it trains. Models are loaded in eval "
-            "mode, so call model.train() first."
+            "is in eval mode, with the whole model, while it trains. Call model.train() after "
+            "loading the model, and after each validation."
         )
         yield finding(training, int(history.steps[0]), text)
     elif history.mode == "train" and (steps := _passes_without_backward(case, training)):

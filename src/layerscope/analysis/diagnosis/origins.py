@@ -15,6 +15,7 @@ _HARMLESS = re.compile(
     r"Embedding|(Layer|Group|RMS)Norm|BatchNorm.d"
 )
 _NEAR_FLOAT16 = 1e3
+_HALF_EPSILON = "In float16 an optimizer's epsilon of 1e-8 is 0; keep the weights in float32."
 
 
 def origin(history: History, entry: int, column: int, is_in_loss: bool) -> tuple[str, str]:
@@ -36,7 +37,7 @@ def origin(history: History, entry: int, column: int, is_in_loss: bool) -> tuple
     }.get(kind, "Check the optimizer's epsilon and learning rate, and code that writes to it.")
     known = history.structure.parameters.get(name)
     if kind == "update" and known and known.dtype == "float16":
-        advice = "In float16 an optimizer's epsilon of 1e-8 is 0; keep the weights in float32."
+        advice = _HALF_EPSILON
     return name, f"in the {kind.replace('_', ' ')} of {shown(name)}, which has {counts}. {advice}"
 
 
@@ -50,7 +51,7 @@ def _forward(history: History, entry: int, name: str, kind: str, cell: Summary) 
     if kind == "input":
         if sources:
             return f"{fed}. Look between them for a division, log, sqrt or overflow."
-        return ". No watched layer feeds it, so look at that step's batch."
+        return _without_sources(history, entry, name, kind) + "."
     if weights := _faulty_weights(history, entry, name, cell):
         return f"{fed}. The cause is in its own weights: look for what wrote it to {weights}."
     if sources and all(_spoilt_shapes(history, entry, name, cell)):
@@ -72,11 +73,30 @@ def _forward(history: History, entry: int, name: str, kind: str, cell: Summary) 
             "down."
         )
     if not sources:
-        return ". No watched layer feeds it, so look at that step's batch, and at its weights."
+        return _without_sources(history, entry, name, kind) + _weights_too(history, entry)
     where = (
         "between them" if _HARMLESS.fullmatch(module_type) and cell.nans else "there and in between"
     )
     return f"{fed}. Look {where} for a division, log, sqrt or overflow."
+
+
+def _without_sources(history: History, entry: int, name: str, kind: str) -> str:
+    earlier = [site.name for site in history.sites[: history.columns[name, kind]]]
+    outside = [one for one in earlier if not one.startswith(f"{name}.") and one != name]
+    if history.structure.sources.get(name, outside):
+        return (
+            ". The layers before it were not recorded at that step, so it may come from them. Look "
+            "at that step's batch"
+        )
+    return ". No watched layer feeds it, so look at that step's batch"
+
+
+def _weights_too(history: History, entry: int) -> str:
+    is_half = any(p.dtype == "float16" and p.trains for p in history.structure.parameters.values())
+    has_adam = any("Adam" in one["class"] for one in history.about.get("optimizers", ()))
+    if is_half and has_adam and history.steps[entry]:
+        return f", and at the last update. {_HALF_EPSILON}"
+    return ", and at the weights."
 
 
 def _faulty_weights(history: History, entry: int, name: str, output: Summary) -> str:

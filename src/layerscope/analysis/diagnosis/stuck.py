@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ...data.sites import without_path
 from ...data.summary import Array
 from .evidence import Evidence, earliest, lasting_since
 from .findings import Finding, Thresholds
@@ -27,6 +28,9 @@ def dead(seen: Evidence, limits: Thresholds) -> Iterator[Finding]:
     is_total = lasting_since(seen.zeros == 1, seen.usable, limits.patience) >= 0
     for column in np.flatnonzero(onsets < 0).tolist():
         onsets[column] = _onset_by_channels(seen, column, limits)
+    # A further output that never was anything but zeros is a stand-in, as for a bias or a loss.
+    is_further = [name.endswith("]") and without_path(name) in seen.columns for name in seen.names]
+    onsets[(seen.total.zeros == seen.total.count) & is_further] = -1
 
     while (onsets >= 0).any():
         column = earliest(onsets)
