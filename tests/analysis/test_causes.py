@@ -175,7 +175,7 @@ def test_the_loss_function_is_not_blamed_for_a_step_in_which_no_layer_was_record
 
 
 def test_layers_that_did_not_record_are_not_cleared():
-    blocks = [nn.Sequential(nn.Linear(4, 4), nn.ReLU()) for _ in range(3)]
+    blocks = [nn.Sequential(nn.Linear(4, 4), nn.GELU()) for _ in range(3)]
     model = nn.Sequential(nn.Linear(4, 4), nn.Sequential(*blocks))
     with layerscope.watch(model, every={"1.?": 1, "*": 16}) as monitor:
         for step in range(3):

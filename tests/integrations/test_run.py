@@ -94,3 +94,18 @@ def test_a_healthy_training_is_found_and_left_in_peace(tmp_path, script, launche
     assert history.select(kind="gradient") and not list(tmp_path.glob("run/_run*"))
     findings = layerscope.diagnose(history)
     assert {finding.severity for finding in findings} <= {"info"} and len(findings) <= 2, findings
+
+
+def test_a_script_that_accelerate_ships(tmp_path):
+    """It trains several models by hand and through accelerate, and asserts that they agree."""
+    script = "accelerate.test_utils.scripts.test_script"
+    done = subprocess.run(
+        [sys.executable, "-m", "layerscope", "run", "-o", "run", "-m", script],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": str(Path(__file__).parents[2] / "src")},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0 and "could not" not in done.stderr, done.stderr
+    assert "warning [" not in done.stderr and "error [" not in done.stderr, done.stderr
+    assert np.isfinite(layerscope.load(tmp_path / "run").scalars["loss"]).all()

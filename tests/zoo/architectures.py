@@ -83,7 +83,7 @@ def _is_setting(config, name):
 def image_model(name):
     images = torch.randn(3, 3, 32, 32)
     model = timm.create_model(name, num_classes=5, **TIMM[name])
-    return model, lambda model: model(images).square().mean()
+    return model, lambda model: (model(images) - 1).square().mean()  # some heads start at zero
 
 
 def unet():
