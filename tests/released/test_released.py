@@ -23,10 +23,13 @@ def stored(name):
 def test_every_name_and_parameter_is_still_there():
     now = freeze.signatures(freeze.NAMESPACES)
     for name, before in stored("signatures").items():
+        # A parameter that was required may have gained a default.
+        required = {one for one, _, default in before if default is None}
+        after = [[one, kind, None if one in required else value] for one, kind, value in now[name]]
         positional = [p for p in before if p[1].startswith("POSITIONAL")]
-        assert now[name][: len(positional)] == positional, name
-        assert [p for p in before if p not in now[name]] == [], name
-        added = [p for p in now[name] if p not in before]
+        assert after[: len(positional)] == positional, name
+        assert [p for p in before if p not in after] == [], name
+        added = [p for p in after if p not in before]
         assert all(default is not None or kind.startswith("VAR") for _, kind, default in added), (
             name
         )
