@@ -36,7 +36,7 @@ def plot(tables, path):
     )
     for axes, results in zip(panels, tables, strict=True):
         rows = [row for row in results["rows"] if row.get("added")]
-        rows = [row for row in rows if not row["variant"].startswith("compiled")]
+        rows = [row for row in rows if not row["variant"].startswith(("compiled", "unwatched"))]
         names = [row["variant"] for row in rows]
         added = [100 * row["added"]["median"] for row in rows]
         colours = ["#1f77b4" if "layerscope" in name else "#9aa1ad" for name in names]
