@@ -70,7 +70,8 @@ class WideKernel {
     count_codes(codes_, length_, base, top - base, codes, ahead);
     counts_[kZeros] += zeros;
     counts_[kMagnitudes] += codes[0] - zeros;
-    for (int code = 1; code <= top - base; ++code) counts_[kMagnitudes + base + code] += codes[code];
+    for (int code = 1; code <= top - base; ++code)
+      counts_[kMagnitudes + base + code] += codes[code];
   }
 
   void count_bins(double min, double max, Lookahead& ahead) {
@@ -79,7 +80,8 @@ class WideKernel {
     const Doubles least = Doubles{} + first, most = Doubles{} + last;
     Longs below = {}, above = {};
     for (int i = 0; i < length_; i += kWideLanes) {
-      const Doubles x = at(i), position = (x - range.lo) * static_cast<double>(range.bins) / range.width;
+      const Doubles x = at(i),
+                    position = (x - range.lo) * static_cast<double>(range.bins) / range.width;
       const Doubles clamped = Least{}(Greatest{}(position, least), most);
       store(numbers_ + i, __builtin_convertvector(clamped, HalfInts));
       below -= x < range.lo;
