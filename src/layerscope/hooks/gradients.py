@@ -19,10 +19,10 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 from ..kernels.torch_private import (
     OwnHooks,
     VersionWatch,
+    hook_if_first,
     hooks_of,
     in_function_transform,
     is_plain,
-    set_first_hook,
     view_base,
 )
 from . import listener
@@ -60,22 +60,18 @@ def hand_gradient_to(receiver: listener.Receiver, x: Tensor, args: Any, kwargs: 
     before it, share one hook and so one reading of the gradient.
     """
     if type(x) is Tensor:
-        if x.grad_fn is None:
+        if hook_if_first(x, receiver) or x.grad_fn is None:
             return
         base = view_base(x)
         hooks = hooks_of(x if base is None else base)
         if hooks is None:
-            if base is None:
-                hooks = set_first_hook(x, receiver.record)
-                hooks.receivers, hooks.view = [receiver], None
-                return
             if (
-                _usable_base(x) is base
+                base is not None
+                and _usable_base(x) is base
                 and _is_all_of(x, base)
                 and not _reaches((args, kwargs), base)
+                and hook_if_first(base, receiver, weakref.ref(x))
             ):
-                hooks = set_first_hook(base, receiver.record)
-                hooks.receivers, hooks.view = [receiver], weakref.ref(x)
                 return
         elif type(hooks) is OwnHooks and len(hooks) == 1 and (base is None or _is_for(hooks, x)):
             hooks.receivers.append(receiver)

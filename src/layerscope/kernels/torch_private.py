@@ -110,6 +110,8 @@ def view_base(x: torch.Tensor) -> torch.Tensor | None:
 class OwnHooks(dict[int, Any]):
     """A tensor's hooks, of which ours came first. A handle could not refer to a plain dict."""
 
+    __slots__ = ("__weakref__", "receivers", "view")
+
     receivers: list[Any]
     view: weakref.ref[torch.Tensor] | None
     """The view that ours stands for, if the tensor is its base."""
@@ -120,11 +122,19 @@ def hooks_of(x: Any) -> dict[int, Any] | None:
     return x._backward_hooks
 
 
-def set_first_hook(x: Any, hook: Callable[..., Any]) -> OwnHooks:
-    """`x.register_hook(hook)`, without the handle that is most of its cost."""
-    hooks = x._backward_hooks = OwnHooks({-1: hook})  # handles count from 0
-    x.grad_fn._register_hook_dict(x)
-    return hooks
+def hook_if_first(x: Any, receiver: Any, view: weakref.ref[torch.Tensor] | None = None) -> bool:
+    """`x.register_hook(receiver.record)`, without the handle that is most of its cost.
+
+    It returns False, having done nothing, for a leaf, a view, or a tensor that has hooks.
+    """
+    node = x.grad_fn
+    if node is None or x._base is not None or x._backward_hooks is not None:
+        return False
+    hooks = x._backward_hooks = OwnHooks()
+    hooks[-1] = receiver.record  # handles count from 0
+    hooks.receivers, hooks.view = [receiver], view
+    node._register_hook_dict(x)
+    return True
 
 
 class VersionWatch:

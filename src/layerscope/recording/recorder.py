@@ -261,11 +261,10 @@ class Recorder:
         *also: Call,
         ends_step: bool = False,
     ) -> None:
-        with unobserved():
-            calls = {
-                device: work(device) + device.stamping(moment.step, moment.is_on(device.interval))
-                for device in self._all_devices()
-            }
+        calls = {
+            device: work(device) + device.stamping(moment.step, moment.is_on(device.interval))
+            for device in self._all_devices()
+        }
         self._commit(calls, [*self.schedule.going_to(moment, ends_step), *also])
 
     def _commit(self, on_devices: dict[Device, list[Call]], on_host: list[Call]) -> None:

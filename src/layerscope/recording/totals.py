@@ -62,8 +62,9 @@ class ChannelTotals:
 
     def ending_step(self) -> list[Call]:
         calls: list[Call] = []
-        for half in self._halves():
-            calls += rows.folding_totals(half.ended, half.open_step, self._real)
+        with unobserved():
+            for half in self._halves():
+                calls += rows.folding_totals(half.ended, half.open_step, self._real)
         return calls
 
     def clearing(self) -> list[Call]:
