@@ -16,6 +16,13 @@ from layerscope.bench.timing import Figure, Race
 SECTIONS = defaultdict(lambda: {"figures": [], "tables": []})
 
 
+def pytest_collection_modifyitems(items):
+    """A race that goes on until its interval is narrow takes longer than a test may."""
+    for item in items:
+        if "benchmark" in item.fixturenames:
+            item.add_marker(pytest.mark.timeout(3600))
+
+
 @pytest.fixture
 def section(request):
     return SECTIONS[request.path.stem.removeprefix("test_")]

@@ -4,6 +4,8 @@ import json
 import re
 from pathlib import Path
 
+import numpy as np
+
 ROOT = Path(__file__).parents[1]
 FOLDER = ROOT / "out/bench"
 PLACE = re.compile(r"(<!-- figures: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -38,9 +40,14 @@ def plot(tables, path):
         rows = [row for row in results["rows"] if row.get("added")]
         rows = [row for row in rows if not row["variant"].startswith(("compiled", "unwatched"))]
         names = [row["variant"] for row in rows]
-        added = [100 * row["added"]["median"] for row in rows]
+        added, low, high = (
+            100 * np.array([row["added"][part] for row in rows])
+            for part in ("median", "low", "high")
+        )
         colours = ["#1f77b4" if "layerscope" in name else "#9aa1ad" for name in names]
-        bars = axes.barh(names, [max(value, 0) for value in added], color=colours)
+        lengths = added.clip(0)
+        whiskers = lengths - low.clip(0), high.clip(0) - lengths
+        bars = axes.barh(names, lengths, xerr=whiskers, color=colours)
         axes.bar_label(bars, [f"{value:+,.{int(value < 10)}f}%" for value in added], padding=3)
         axes.set(title=results["title"], xlabel="time added to a step (log scale)")
         axes.set_xscale("symlog", linthresh=1, linscale=0.3)

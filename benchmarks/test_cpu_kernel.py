@@ -84,7 +84,10 @@ def test_through_a_hook_between_other_work(benchmark, report, dtype):
             [[[seconds(m, x) for m in (theirs, ours)] for x in sources] for _ in range(200)]
         )
 
-    with layerscope.watch(ours, kinds="activation"):
+    with layerscope.watch(ours, kinds="activation") as monitor:
+        for _ in range(20):  # in its first steps, a monitor also learns what feeds what
+            ours(sources[0])
+            monitor.step()
         times = benchmark.pedantic(rounds)
     ratios = np.exp(np.log(times[..., 0] / times[..., 1]).mean(axis=1))
     report(
