@@ -31,7 +31,12 @@ def check(name, compile):
     with layerscope.watch(twin := copy.deepcopy(model)) as monitor:
         watched = one_step(compile(twin), loss_of)
     torch.testing.assert_close(watched, bare, rtol=0, atol=0)
-    seen = record_plainly(model, lambda model: one_step(model, loss_of))
+    layers = [
+        name
+        for name, module in model.named_modules()
+        if not list(module.children()) or list(module.parameters(recurse=False))
+    ]
+    seen = record_plainly(model, lambda model: one_step(model, loss_of), layers)
     assert len(seen) > 10
     return monitor.history(), seen
 
