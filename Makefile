@@ -29,9 +29,8 @@ test test-integrations test-zoo: export OMP_WAIT_POLICY := passive
 demo: .venv/installed
 	$(BIN)/python examples/digits.py
 
-# Two workers share the cores, so an idle OpenMP thread must sleep and not spin.
 test: .venv/installed
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -m "not gpu" --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -m "not gpu" --numprocesses 2 --dist loadfile
 
 test-integrations: .venv/installed .venv-integrations/installed
 	PYTHONPATH=src .venv-integrations/bin/pytest -m "not gpu" tests/integrations

@@ -36,7 +36,7 @@ fi
 if [[ $parts == *torches* ]]; then
   for version in ${TORCHES:-2.11.0 2.13.0 2.14.1}; do
     first_example python3 "torch==$version" "$wheel[test]"
-    (cd clone && ../env/bin/pytest --quiet -m "not gpu" tests --ignore tests/native)
+    (cd clone && ../env/bin/pytest --quiet -m "not gpu" --numprocesses 2 --dist loadfile tests --ignore tests/native)
   done
 fi
 if [[ $parts == *pythons* ]]; then
