@@ -141,11 +141,27 @@ def test_a_random_life(seed, is_late, tmp_path, monkeypatch):
                 assert device.waits == waits
         on_all(lambda rank: rank.monitor.close())
 
+    everything = [one for rank in ranks for one in rank.kept]
     for mode in ("train", "eval"):
-        everything = [one for rank in ranks for one in rank.kept]
-        assert_holds(layerscope.load(path, mode=mode), everything, mode)
+        if everything:
+            assert_holds(layerscope.load(path, mode=mode), everything, mode)
+        else:  # all of it was rolled back
+            with pytest.raises(FileNotFoundError, match="holds no layerscope run"):
+                layerscope.load(path, mode=mode)
         for rank in [] if was_killed else ranks:
             assert_holds(rank.monitor.history(mode), rank.kept, mode)
+
+
+def test_a_site_that_ran_only_in_repeated_steps_is_forgotten(tmp_path):
+    with layerscope.watch(model := nn.Identity(), path=tmp_path) as monitor:
+        model(torch.ones(3))
+        monitor.step()
+        state = monitor.state_dict()
+        model(torch.ones(3, requires_grad=True) * 1).sum().backward()
+        monitor.step()
+        assert list(monitor.history()) == [ACTIVATION, GRADIENT]
+        monitor.load_state_dict(state)
+    assert list(monitor.history()) == list(layerscope.load(tmp_path)) == [ACTIVATION]
 
 
 def test_steps_run_far_ahead_of_a_device_that_has_done_nothing():

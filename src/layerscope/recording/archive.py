@@ -91,5 +91,8 @@ class Archive:
 
 
 def _before(parts: deque[History], step: int) -> deque[History]:
-    kept = (part.take(part.last_steps < step) for part in parts)
+    kept = (
+        part if part.last_steps[-1] < step else part.take(part.last_steps < step).pruned()
+        for part in parts
+    )
     return deque(part for part in kept if len(part.steps))
