@@ -12,13 +12,23 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from ..kernels.torch_private import forward_hooks_of
+from ..kernels.whole import call_all
 
 
 def add_hook(
-    module: nn.Module, hook: Callable[..., Any], before: bool = False, **options: bool
+    module: nn.Module,
+    hook: Callable[..., Any],
+    before: bool = False,
+    prepend: bool = False,
+    **options: bool,
 ) -> RemovableHandle:
     register = module.register_forward_pre_hook if before else module.register_forward_hook
-    return hidden_from_copies(register(hook, **options))
+    handle = hidden_from_copies(register(hook, **options))
+    if prepend:
+        # torch's own way moves a key to the front, and Dynamo 2.11 then guards on the wrong hooks.
+        hooks: Any = handle.hooks_dict_ref()
+        call_all([(hooks.clear,), (hooks.update, {handle.id: hook, **hooks})])
+    return handle
 
 
 def remove_all(handles: dict[object, Any]) -> None:
