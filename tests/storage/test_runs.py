@@ -1,3 +1,4 @@
+import itertools
 import json
 import shutil
 import signal
@@ -295,8 +296,8 @@ def test_a_file_url_is_a_local_directory(tmp_path):
         ("hdfs://me@namenode/runs/a#1", None),
         ("gs://bucket/runs/llama@v2", None),
         ("s3://bucket/12:30@v2", None),
-        ("s3://key:secret@bucket/llama@v2?session_token=secret", "s3://bucket/llama@v2"),
-        ("s3://key:12/se?cret@bucket/llama@v2", "s3://bucket/llama@v2"),
+        ("s3://key:secret@bucket/llama%40v2?session_token=secret", "s3://bucket/llama%40v2"),
+        ("s3://key:12/se?cret@bucket/llama", "s3://bucket/llama"),
         ("s3://key:se[cret@bucket/run", "s3://bucket/run"),
         ("s3://key:se@cret@bucket/run", "s3://bucket/run"),
         ("abfs://account:12/secret==@container/run", "abfs://container/run"),
@@ -306,3 +307,17 @@ def test_a_file_url_is_a_local_directory(tmp_path):
 )
 def test_only_secrets_are_removed_from_a_url(url, shown):
     assert without_credentials(url) == (shown or url)
+
+
+def test_no_part_of_an_unescaped_password_is_shown():
+    for separators in itertools.product("@/?#:[", repeat=3):
+        password = "xx{}yy{}zz{}ww".format(*separators)
+        shown = without_credentials(f"s3://key:{password}@bucket/run?token=tt")
+        assert shown in ("s3://bucket/run", "s3://…"), password
+
+
+def test_a_url_is_refused_if_the_end_of_its_password_is_unclear():
+    url = "s3://key:p@tail/end@bucket/run?region=none&endpoint_override=127.0.0.1:1"
+    for use in (layerscope.load, lambda url: layerscope.watch(nn.ReLU(), path=url)):
+        with pytest.raises(ValueError, match=r"^cannot open s3://…: .* as %40 "):
+            use(url)

@@ -23,7 +23,7 @@ from ..caching import cached_property
 from ..files import local_path, prepared_path, write_atomically
 from ..notices import first_line
 from ..threads import is_background_thread
-from ..urls import Address, as_url, is_url, without_credentials
+from ..urls import Address, as_url, check_password_is_delimited, is_url, without_credentials
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -327,6 +327,7 @@ class Bucket(Folder):
             system, path = self._parent[0]._client
             return system, f"{path}/{self._parent[1]}"
         url = self.address
+        check_password_is_delimited(url)
         if url.startswith(("gs:", "gcs:")) and "retry_limit_seconds=" not in url:
             url += f"{'&' if '?' in url else '?'}retry_limit_seconds={_GCS_RETRY_SECONDS}"
         try:
