@@ -88,6 +88,12 @@ def test_any_steps_in_any_windows(tmp_path, history, seed):
     assert len(pd.read_parquet(tmp_path)) == history.table.size
 
 
+@pytest.mark.parametrize("steps", [slice(None, None, -2), range(9, 0, -1), (-5, None)])
+def test_steps_cannot_be_selected_backwards(history, steps):
+    with pytest.raises(ValueError, match="no negative bound or stride"):
+        history.select(steps=steps)
+
+
 def test_levels_are_small_and_derived(tmp_path, history):
     runs.written(tmp_path, cut(history, 700))
     added, exact = (

@@ -497,13 +497,14 @@ def as_range(wanted: Steps) -> range:
     """Convert a selection of steps to a range. An open end becomes `sys.maxsize`."""
     if wanted is None or (isinstance(wanted, tuple) and len(wanted) == 2):
         wanted = slice(*wanted or (None,))
-    if not isinstance(wanted, range | slice) or min(wanted.start or 0, wanted.stop or 0) < 0:
+    is_span = isinstance(wanted, range | slice)
+    if not is_span or min(wanted.start or 0, wanted.stop or 0, wanted.step or 0) < 0:
         raise ValueError(
-            "steps must be a range, a slice or (start, stop), with no negative bound; "
+            "steps must be a range, a slice or (start, stop), with no negative bound or stride; "
             f"got {wanted!r}"
         )
     stop = sys.maxsize if wanted.stop is None else min(wanted.stop, sys.maxsize)
-    return range(math.ceil(wanted.start or 0), math.ceil(stop), abs(wanted.step or 1))
+    return range(math.ceil(wanted.start or 0), math.ceil(stop), wanted.step or 1)
 
 
 def in_steps(steps: Array, wanted: Steps) -> Array:
