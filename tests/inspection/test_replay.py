@@ -31,6 +31,16 @@ def test_an_open_monitor_does_not_record_it_and_each_module_has_its_old_mode(tmp
     assert monitor.history()["head", "activation"].nans.tolist() == [8, 0]
 
 
+@pytest.mark.parametrize(("value", "is_named"), [(torch.inf, True), (0.0, False)])
+def test_an_inf_in_the_batch_is_named_unless_it_is_a_mask(tmp_path, value, is_named):
+    model = nn.Sequential(nn.Linear(2, 2), nn.LayerNorm(2))
+    with layerscope.watch(model, incidents=tmp_path) as monitor:
+        model(torch.tensor([[value, -torch.inf]])), monitor.step()
+    message = layerscope.load_incident(tmp_path).replay(model).message
+    assert "makes the first NaN" in message
+    assert message.endswith("The batch already holds Inf: args[0] of call 0 has 2.") == is_named
+
+
 def test_a_call_that_was_too_large_is_missed_openly(tmp_path):
     model = Logarithm()
     with layerscope.watch(model, incidents=tmp_path, incident_bytes=100_000) as monitor:

@@ -161,6 +161,7 @@ def replay_calls(
     saved.
     """
     modules, model = named_modules(model), unwrapped(model)
+    infinite = []
     for number, call in enumerate(calls):
         if call.name not in modules:
             raise ValueError(
@@ -175,6 +176,29 @@ def replay_calls(
                         f"{count:,} NaN."
                     )
                     return Replay(message, True, number)
+                # An Inf in the batch may be deliberate, so the calls are still run.
+                if (count := int(x.isinf().sum())) and not _is_additive_mask(x):
+                    infinite.append(f"{name}{path} of call {number} has {count:,}")
+    result = _first_fault(model, modules, files, calls, finding, has_all_calls)
+    if infinite:
+        message = f"{result}\nThe batch already holds Inf: {infinite[0]}."
+        return dataclasses.replace(result, message=message)
+    return result
+
+
+def _is_additive_mask(x: Tensor) -> bool:
+    return bool((x.isneginf() | (x == 0)).all())
+
+
+def _first_fault(
+    model: nn.Module,
+    modules: dict[str, nn.Module],
+    files: Sequence[Path],
+    calls: Sequence[Call],
+    finding: Finding,
+    has_all_calls: bool,
+) -> Replay:
+    """Run the calls, and describe the first operation that makes a NaN or Inf, or why none does."""
     if nan_weights := [name for name, p in model.named_parameters() if p.isnan().any()]:
         return Replay(
             f"The fault cannot be repeated, because the weights have changed: {len(nan_weights)} "
