@@ -482,7 +482,7 @@ def odd_block(c):
     return {"size": own, "usual": usual, "size_step": f.size_step}
 
 
-def odd_rank(c):
+def outlying_rank(c):
     return {"factor": c.history.odd_ranks[c.fault.rank].factor}
 
 

@@ -35,7 +35,7 @@ START = {"step": 0, "steps": (0, 0)}
 
 EXAMPLES = {
     "ReplicaDrift": (WEIGHT, {"rank": 1, "gap": 0.012, "is_everywhere": True}),
-    "OddRank": (OUTPUT, {"rank": 2, "factor": 50.2, "other_ranks": ()}),
+    "OutlyingRank": (OUTPUT, {"rank": 2, "factor": 50.2, "other_ranks": ()}),
     "InputScale": (
         ("blocks.2.up", "input"),
         START | {"low": 0, "high": 255, "size": 78.1, "is_tiny": False},

@@ -85,7 +85,7 @@ class Legend:
     """A cache of the plans that turn rows into histories, keyed by the non-empty rows."""
 
 
-class Block(NamedTuple):
+class RowBlock(NamedTuple):
     """The raw rows of one sheet over several steps."""
 
     legend: Legend
@@ -98,7 +98,7 @@ class Batch(NamedTuple):
     """Finished steps that were copied to the host, in ascending order."""
 
     steps: list[int]
-    blocks: list[Block]
+    blocks: list[RowBlock]
     numbers: list[tuple[int, Any, float]]
     """Each scalar's position in `steps`, its name and its value."""
     packings: Sequence[tuple[int, str, list[Any]]] = ()
@@ -139,7 +139,7 @@ class Batch(NamedTuple):
                     found[site.name][entries, : counts.shape[1]] += counts
         return found
 
-    def _blocks_of(self, content: Content) -> list[Block]:
+    def _blocks_of(self, content: Content) -> list[RowBlock]:
         return [block for block in self.blocks if block.legend.content == content]
 
 
@@ -177,7 +177,7 @@ def _plans(labels: list[Label]) -> list[_Plan]:
     ]
 
 
-def _parts_of(block: Block, bins: int, bins_range: tuple[float, float]) -> Iterator[History]:
+def _parts_of(block: RowBlock, bins: int, bins_range: tuple[float, float]) -> Iterator[History]:
     legend, steps, words = block.legend, np.array(block.steps, np.int64), block.words
     filled = legend.format.holds_values(words[:, : len(legend.labels)])
     used = np.flatnonzero(filled.any(axis=0))
@@ -203,7 +203,7 @@ def _parts_of(block: Block, bins: int, bins_range: tuple[float, float]) -> Itera
         )
 
 
-def _increments_of(block: Block, stretch: int) -> list[Increment]:
+def _increments_of(block: RowBlock, stretch: int) -> list[Increment]:
     legend, steps, words = block
     whole = legend.format.totals(words, steps)
     found: dict[str, dict[Site, Any]] = defaultdict(dict)

@@ -22,7 +22,7 @@ from ..notices import first_line, notify
 IN_USE = Event()
 """Emitted with an adapter whenever its framework is about to work on its model."""
 BACKWARD = Event()
-"""Emitted with `Passes`. Subscribers return a context manager that wraps those backward passes."""
+"""Emitted with `BackwardPasses`. Subscribers return a context manager that wraps the passes."""
 STEPPING = Event()
 """Emitted with a `Step`. Subscribers return a context manager that wraps that optimizer step."""
 
@@ -72,7 +72,7 @@ def identity(module: nn.Module) -> int:
 
 
 @dataclasses.dataclass
-class Passes:
+class BackwardPasses:
     """Backward passes that a framework runs itself."""
 
     root: Tensor | None = None

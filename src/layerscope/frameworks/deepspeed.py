@@ -17,7 +17,7 @@ from ..data.sites import CLIPPED
 from ..hooks import patches
 from ..hooks.optimizers import float_step_arguments, innermost_optimizer
 from ..kernels.torch_private import loss_scale, unobserved
-from .base import BACKWARD, NOTHING, Framework, Passes, Slice, Slices, Step
+from .base import BACKWARD, NOTHING, BackwardPasses, Framework, Slice, Slices, Step
 
 
 class DeepSpeed(Framework):
@@ -94,7 +94,7 @@ class DeepSpeed(Framework):
             found[id(parameter)] = Slice(parameter, Region.of(parameter.shape), NOTHING)
         return found
 
-    def passes_of(self, args: Any, kwargs: Any) -> Passes:
+    def passes_of(self, args: Any, kwargs: Any) -> BackwardPasses:
         """Describe a call of `engine.backward`.
 
         The argument names are listed here because a decorator hides the method's signature.
@@ -102,7 +102,7 @@ class DeepSpeed(Framework):
         given = dict(zip(("loss", "retain_graph", "scale_wrt_gas"), args, strict=False)) | kwargs
         shares = self.owner.gradient_accumulation_steps() if given.get("scale_wrt_gas", True) else 1
         with unobserved():
-            return Passes(given["loss"], [given["loss"].detach().float() / shares])
+            return BackwardPasses(given["loss"], [given["loss"].detach().float() / shares])
 
     def read_results(self, step: Step) -> None:
         """Fill in `step` from the engine, after the optimizer step."""
@@ -205,7 +205,7 @@ def _forward(forward: Any, engine: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _backward(backward: Any, engine: Any, /, *args: Any, **kwargs: Any) -> Any:
     (framework := DeepSpeed.of(engine)).announce()
     passes = framework.attempt(framework.passes_of, args, kwargs) if BACKWARD.subscribers else None
-    with BACKWARD.entered(passes or Passes(losses=[None])):
+    with BACKWARD.entered(passes or BackwardPasses(losses=[None])):
         return backward(engine, *args, **kwargs)
 
 

@@ -18,7 +18,7 @@ from ..data.regions import Region
 from ..hooks import patches
 from ..hooks.selection import unwrapped
 from ..kernels.torch_private import unobserved
-from .base import BACKWARD, NOTHING, Framework, Passes, Slice, Slices, Step
+from .base import BACKWARD, NOTHING, BackwardPasses, Framework, Slice, Slices, Step
 
 _NAME = "Megatron Core"
 # A schedule may free the memory of a loss before its backward pass, so we keep a copy of each.
@@ -245,13 +245,13 @@ def _compute_loss(compute: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _backward(backward: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Wrap a schedule's `backward_step`, to report the pass with the loss that was kept for it."""
-    passes = Passes(losses=[None])
+    passes = BackwardPasses(losses=[None])
     with contextlib.suppress(Exception):
         given = inspect.signature(backward).bind(*args, **kwargs).arguments
         if _is_optimizer(optimizer := getattr(given["config"].grad_scale_func, "__self__", None)):
             Optimizers.of(optimizer).announce()
         root = given["output_tensor"]
         root = root[0] if isinstance(root, list) else root
-        passes = Passes(root, [_losses.pop(root, None)])
+        passes = BackwardPasses(root, [_losses.pop(root, None)])
     with BACKWARD.entered(passes):
         return backward(*args, **kwargs)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from .. import launcher
 from ..hooks import distributed, patches
 from ..kernels.torch_private import unobserved
-from .base import BACKWARD, Framework, Passes
+from .base import BACKWARD, BackwardPasses, Framework
 from .stages import names_in
 
 _schedule_numbers = itertools.count()
@@ -32,7 +32,7 @@ class Pipeline(Framework):
 
     def __init__(self, schedule: Any) -> None:
         super().__init__(schedule)
-        self.passes: Passes | None = None
+        self.passes: BackwardPasses | None = None
         """The backward passes of the running `schedule.step()` call, or None outside one."""
         self._number = next(
             _schedule_numbers
@@ -68,12 +68,12 @@ class Pipeline(Framework):
     def names_on_other_ranks(self) -> Collection[str] | None:
         return self._names_before
 
-    def begin_step(self) -> Passes:
-        """Return a `Passes` with an empty loss entry for each micro-batch."""
+    def begin_step(self) -> BackwardPasses:
+        """Return a `BackwardPasses` with an empty loss entry for each micro-batch."""
         count = self.owner._n_microbatches if self.owner._has_backward else 0
-        return Passes(losses=[None] * count, trained=self)
+        return BackwardPasses(losses=[None] * count, trained=self)
 
-    def read_losses(self, passes: Passes) -> None:
+    def read_losses(self, passes: BackwardPasses) -> None:
         """Copy the micro-batch losses, dividing them as the schedule divides the gradients."""
         shares = len(passes.losses) if self.owner.scale_grads else 1
         if passes.losses and self.owner._internal_losses:
@@ -102,7 +102,7 @@ def install() -> None:
 
 def _step(step: Any, schedule: Any, /, *args: Any, **kwargs: Any) -> Any:
     (pipeline := Pipeline.of(schedule)).announce()
-    pipeline.passes = pipeline.attempt(pipeline.begin_step) or Passes(losses=[None])
+    pipeline.passes = pipeline.attempt(pipeline.begin_step) or BackwardPasses(losses=[None])
     try:
         with BACKWARD.entered(pipeline.passes):
             return step(schedule, *args, **kwargs)

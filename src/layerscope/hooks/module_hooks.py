@@ -56,7 +56,7 @@ class Shortcut(NamedTuple):
     mask: Path | None = None
     """The path to the current padding mask. It may evaluate to None."""
     mask_key: str = ""
-    gradient: Hook | None = None
+    gradient: GuardedHook | None = None
     """A tensor hook to register on the tensor."""
     then: Function | None = None
     """The Python fallback that registers the tensor hook, given the module hook's arguments.
@@ -67,7 +67,7 @@ class Shortcut(NamedTuple):
     """If true, `then` is also used for a tensor that is one of the module's inputs."""
 
 
-class Hook(_native.Hook, NotCopied):
+class GuardedHook(_native.Hook, NotCopied):
     """A module hook that passes its exceptions to `report` instead of raising them.
 
     `eager` gets the module, its positional arguments, its keyword arguments and, after the call,
@@ -117,11 +117,11 @@ class Hook(_native.Hook, NotCopied):
         return Attached(handle, switch)
 
 
-Hook.__init_subclass__()
+GuardedHook.__init_subclass__()
 
 
 class Attached(NamedTuple):
-    """The handle of an attached `Hook`. It keeps neither the hook nor its module alive."""
+    """The handle of an attached `GuardedHook`. It keeps neither the hook nor its module alive."""
 
     handle: RemovableHandle
     switch: Switch | None
@@ -154,7 +154,7 @@ def remove_moved_hooks(modules: Iterable[nn.Module]) -> None:
     """
     for hooks in (hooks for module in modules for hooks in forward_hooks_of(module) if hooks):
         for key, hook in list(hooks.items()):
-            if isinstance(hook, Hook) and key not in getattr(hooks, "owned", ()):
+            if isinstance(hook, GuardedHook) and key not in getattr(hooks, "owned", ()):
                 del hooks[key]
 
 

@@ -14,7 +14,7 @@ from torch import nn
 
 from ..data.summary import Array, Summary, concatenate
 from ..hooks import compiled
-from ..hooks.module_hooks import Handles, Hook, Shortcut
+from ..hooks.module_hooks import GuardedHook, Handles, Shortcut
 from ..kernels import _native, dispatch, rows
 from ..kernels.binning import Binning
 from ..kernels.gate import Unreadable, readable_parts
@@ -214,7 +214,7 @@ class CallTap:
         self.handles = compiled.HandleTensors(self._route, needs_host=True)
         self.switch = _native.Switch(1)
         self.module = weakref.ref(module)
-        hook = Hook(raise_error, self.after, self.trace)
+        hook = GuardedHook(raise_error, self.after, self.trace)
         self.hook = weakref.ref(hook)
         self._attached = Handles([compiled.subscribe(self._before_compiling)])
         self._attached.append(hook.attach(module, self.switch, before=False))

@@ -35,7 +35,7 @@ from ..data.structure import NOT_RECORDED, ROLLBACKS, SEAMS
 from ..exits import Failures, at_exit, at_worker_exit, keep_exit_by_interrupt
 from ..hooks import compiled, graphs
 from ..hooks.distributed import Peers
-from ..hooks.module_hooks import Function, Handles, Hook, ignore
+from ..hooks.module_hooks import Function, GuardedHook, Handles, ignore
 from ..hooks.padding import Padding
 from ..hooks.passes import Passes
 from ..kernels.copies import Copy, never_freed
@@ -239,9 +239,9 @@ class Session:
 
     # Error handling. A failure to record becomes a warning, and never stops the training.
 
-    def hook(self, what: Site | str, eager: Function, traced: Function = ignore) -> Hook:
+    def hook(self, what: Site | str, eager: Function, traced: Function = ignore) -> GuardedHook:
         """Make a hook whose errors become one warning about `what`."""
-        return Hook(functools.partial(self.report, what), eager, traced)
+        return GuardedHook(functools.partial(self.report, what), eager, traced)
 
     def report(self, what: Site | str, reason: str | Exception) -> None:
         """Warn that a site or a feature is skipped, once for each.

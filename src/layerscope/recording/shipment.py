@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..data.batches import Batch, Block
+from ..data.batches import Batch, RowBlock
 from ..kernels.copies import Copy
 from ..kernels.streams import StreamOrder, Streams, streams_of
 from ..kernels.torch_private import unobserved
@@ -96,7 +96,7 @@ class Shipment:
             for given, copy in self._tensors
             for (entry, name, _), value in zip(given, copy.array.tolist(), strict=True)
         ]
-        blocks = [Block(sheet.legend, steps, copy.array) for sheet, steps, copy in self.blocks]
+        blocks = [RowBlock(sheet.legend, steps, copy.array) for sheet, steps, copy in self.blocks]
         packings = [entry for step, passes in self._packed for entry in passes.packings(step)]
         return Batch(self.steps, blocks, numbers, packings)
 
@@ -110,7 +110,8 @@ def batch_on_host(ended: Ended) -> Batch:
     """Return a view of a step whose rows and scalars are all on the host, without copying."""
     step, scalars, places = ended
     blocks = [
-        Block(buffer.sheet.legend, [step], buffer.array[slot : slot + 1]) for buffer, slot in places
+        RowBlock(buffer.sheet.legend, [step], buffer.array[slot : slot + 1])
+        for buffer, slot in places
     ]
     numbers = [(0, name, value) for name, value in scalars.items() if name is not PACKED]
     return Batch(

@@ -23,7 +23,7 @@ from ..data.kinds import MODULE_KINDS
 from ..data.sites import Site
 from ..hooks import compiled
 from ..hooks.distributed import PARTIAL_REASON
-from ..hooks.module_hooks import Hook, Shortcut
+from ..hooks.module_hooks import GuardedHook, Shortcut
 from ..hooks.outputs import Shape, floating_tensors_in, on_gradient_in_any_shape
 from ..hooks.padding import Mask
 from ..kernels._native import Switch
@@ -215,7 +215,7 @@ class OutputTap(Tap):
         self._activation = "activation" in kinds
         self._gradient = "gradient" in kinds
         self._recomputed = "recomputed" in kinds
-        self._hook: Callable[[], Hook | None] = lambda: None
+        self._hook: Callable[[], GuardedHook | None] = lambda: None
         self._shortcut_key: object = None
         # By path and mode: the writers of a tensor's values and of its gradient.
         self._writer_pairs: dict[tuple[str, bool], tuple[SiteWriter | None, SiteWriter | None]] = {}

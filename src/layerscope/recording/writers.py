@@ -17,7 +17,7 @@ from ..data.batches import Label, Source
 from ..data.kinds import KIND
 from ..hooks import distributed
 from ..hooks.distributed import is_dtensor, local_replica, owned_shard
-from ..hooks.module_hooks import Hook, Shortcut
+from ..hooks.module_hooks import GuardedHook, Shortcut
 from ..hooks.outputs import Shape, equivalent_base, on_gradient_in_any_shape
 from ..hooks.padding import Mask, mask_key
 from ..kernels import _native, dispatch
@@ -98,7 +98,7 @@ class SiteWriter:
         self._usual_shard: tuple[Any, Target] | None = None  # with the DTensor's placements
 
     @cached_property
-    def gradient_hook(self) -> Hook:
+    def gradient_hook(self) -> GuardedHook:
         return _GradientHook(self)
 
     def follow_scale(self) -> None:
@@ -287,7 +287,7 @@ class SiteWriter:
             sheet.live_rows(label.rows)[:, 0].add_(counts.long() * sheet.stamp)
 
 
-class _GradientHook(Hook):
+class _GradientHook(GuardedHook):
     """A tensor hook, which may be bound to a `GradientFrame`. It does not keep its writer alive."""
 
     def __init__(self, writer: SiteWriter) -> None:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..frameworks import registry
-from ..frameworks.base import BACKWARD, IN_USE, STEPPING, Framework, Passes, Step
+from ..frameworks.base import BACKWARD, IN_USE, STEPPING, BackwardPasses, Framework, Step
 from ..hooks import graphs
 from ..hooks.distributed import is_dtensor
 from ..hooks.optimizers import innermost_optimizer, observe, parameters_by_id
@@ -133,7 +133,7 @@ class Follower:
         self._guarded(self._discovery.on_framework, framework)
 
     @contextlib.contextmanager
-    def _during_passes(self, passes: Passes) -> Iterator[None]:
+    def _during_passes(self, passes: BackwardPasses) -> Iterator[None]:
         """Count the passes that a framework reports, instead of the autograd calls inside them."""
         if this_thread.loop.deferred_steps is not None:  # an outer framework reports them
             yield
@@ -143,7 +143,7 @@ class Follower:
             yield
             self._guarded(self._after_framework_passes, passes)
 
-    def _after_framework_passes(self, passes: Passes) -> None:
+    def _after_framework_passes(self, passes: BackwardPasses) -> None:
         if passes.trained:
             own = set(map(id, passes.trained.attempt(passes.trained.parameters) or ()))
             reached = [t for t in self._discovery.own if not t.parameters.isdisjoint(own)]

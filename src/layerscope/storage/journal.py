@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..data.batches import Batch, Block, HistoryBuilder, Label, Legend, Source, Watched
+from ..data.batches import Batch, HistoryBuilder, Label, Legend, RowBlock, Source, Watched
 from ..data.checkpoints import Position
 from ..data.regions import Region
 from ..data.row_format import RowFormat
@@ -229,7 +229,7 @@ class StoredJournal(NamedTuple):
                 blocks = []
                 for number, steps, shape in header["blocks"]:
                     own, words = np.split(words, [np.prod(shape)])
-                    blocks.append(Block(legends[number], steps, own.reshape(shape)))
+                    blocks.append(RowBlock(legends[number], steps, own.reshape(shape)))
                 yield Batch(header["steps"], blocks, header["scalars"], header["packings"])
 
 

@@ -15,7 +15,7 @@ from typing import IO
 
 import numpy as np
 
-from ..data.batches import Batch, Block, HistoryBuilder
+from ..data.batches import Batch, HistoryBuilder, RowBlock
 from ..data.checkpoints import Position
 from ..data.history import MODES
 from ..notices import first_line, notify
@@ -111,7 +111,7 @@ def _add_missing(
     for mode in MODES if any(one.legend.content == "channels" for one in batch.blocks) else ():
         stop = _end_of_channel_totals(catalog, rank, mode)
         blocks = [
-            Block(legend, steps[first:], words[first:])
+            RowBlock(legend, steps[first:], words[first:])
             for legend, steps, words in batch.blocks
             if (first := int(np.searchsorted(steps, stop))) < len(steps)
         ]
@@ -150,7 +150,7 @@ def _joined(records: Iterable[Batch | Position]) -> Iterator[Batch | Position]:
 def _concatenated(batches: list[Batch]) -> Batch:
     """Combine batches into one, stacking the blocks that have the same layout."""
     combined = Batch([], [], [], [one for batch in batches for one in batch.packings])
-    by_layout: dict[object, list[Block]] = {}
+    by_layout: dict[object, list[RowBlock]] = {}
     for batch in batches:
         before = len(combined.steps)
         combined.numbers.extend((before + at, name, value) for at, name, value in batch.numbers)
@@ -160,6 +160,6 @@ def _concatenated(batches: list[Batch]) -> Batch:
     for blocks in by_layout.values():
         steps = [step for block in blocks for step in block.steps]
         combined.blocks.append(
-            Block(blocks[0].legend, steps, np.concatenate([b.words for b in blocks]))
+            RowBlock(blocks[0].legend, steps, np.concatenate([b.words for b in blocks]))
         )
     return combined

@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...hooks import compiled
-from ...hooks.module_hooks import Hook, Shortcut, ignore
+from ...hooks.module_hooks import GuardedHook, Shortcut, ignore
 from ...hooks.outputs import GradientCollector
 from ...kernels.torch_private import outside_compiled_code, skip_dynamo_frames
 from ...recording.call_log import CallTap, raise_error
@@ -48,7 +48,13 @@ class ActivationTap(CallTap):
         self._function(module, (), x)
 
     def _call(
-        self, hook: Hook | None, arguments: int, module: Any, inputs: Any, output: Any, x: Any
+        self,
+        hook: GuardedHook | None,
+        arguments: int,
+        module: Any,
+        inputs: Any,
+        output: Any,
+        x: Any,
     ) -> None:
         """Call the function, and let the hook log the next tensors like `x` in the same way."""
         self._ledger.last = None
@@ -70,7 +76,9 @@ class GradientTap(ActivationTap):
     ) -> None:
         super().__init__(module, function, ledger, conditions)
         on_gradient = functools.partial(_on_gradient, weakref.ref(self))
-        self._gradient_hook = Hook(raise_error, on_gradient, outside_compiled_code(on_gradient), 1)
+        self._gradient_hook = GuardedHook(
+            raise_error, on_gradient, outside_compiled_code(on_gradient), 1
+        )
         if hook := self.hook():
             shortcut = Shortcut(4, (), gradient=self._gradient_hook, then=self.after)
             hook.set_shortcut(shortcut._replace(then_for_inputs=True))

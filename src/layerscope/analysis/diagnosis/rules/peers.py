@@ -90,7 +90,7 @@ class OddBlock(Rule):
 
 
 @dataclass(kw_only=True)
-class OddRank(Rule):
+class OutlyingRank(Rule):
     """A rank on which a site's RMS differs from that on the other ranks."""
 
     code = "odd_rank"

@@ -25,7 +25,7 @@ from . import (
 
 RULES: tuple[type[Rule], ...] = (
     peers.ReplicaDrift,
-    peers.OddRank,
+    peers.OutlyingRank,
     model_ends.InputScale,
     rates.StateReset,
     rates.UpdatesChangedAtResume,
