@@ -1,4 +1,8 @@
-"""A page's ```python blocks run in order, as one program. Those marked ```py do not run."""
+"""The Python examples of a page run in order, as one program.
+
+Those that import another framework form a second program, which runs in tests/integrations or
+tests/frameworks. tests/running/test_documented_commands.py covers the shell examples.
+"""
 
 import re
 import subprocess
@@ -11,22 +15,33 @@ import layerscope
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]}
-NEEDS_FRAMEWORKS = "integrations.md"
+FRAMEWORK = r"^(import|from) .*\b(deepspeed|keras|lightning|tensorboard|transformers|wandb)\b"
 
 
-def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", PAGES[page].read_text("utf-8"), re.M | re.S)
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page].read_text("utf-8"), re.M | re.S)
 
 
-def run_examples(page):
-    assert examples(page)
-    exec(compile("\n".join(examples(page)), page, "exec"), {"__name__": "example"})
+def programs(with_frameworks):
+    """Return the program of each page that has one."""
+    found = {}
+    for page in PAGES:
+        for block in blocks(page, "python"):
+            if bool(re.search(FRAMEWORK, block, re.M)) == with_frameworks:
+                found[page] = found.get(page, "") + block
+    return found
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if examples(p) and p != NEEDS_FRAMEWORKS])
+@pytest.mark.parametrize("page", programs(with_frameworks=False))
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    run_examples(page)
+    exec(compile(programs(with_frameworks=False)[page], page, "exec"), {"__name__": "example"})
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_every_block_is_a_tested_example_or_output(page):
+    opening_fences = re.findall(r"^ *```.*", PAGES[page].read_text("utf-8"), re.M)[::2]
+    assert set(opening_fences) <= {"```python", "```sh", "```console", "```text"}
 
 
 @pytest.mark.parametrize("page", PAGES)
