@@ -8,10 +8,10 @@ export MPLBACKEND := Agg
 # The tests start hundreds of Python processes, which would each compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-frameworks test-scripts test-bucket test-stand-in test-integrations test-zoo test-package test-architectures lint lint-cuda format bench clean
+.PHONY: demo test test-slow test-frameworks test-scripts test-bucket test-stand-in test-integrations test-zoo test-package test-architectures lint lint-cuda format bench clean
 
 # Threads that spin while they wait slow the tests badly on a shared machine.
-test test-scripts test-bucket test-stand-in test-integrations test-frameworks test-zoo: export OMP_WAIT_POLICY := passive
+test test-slow test-scripts test-bucket test-stand-in test-integrations test-frameworks test-zoo: export OMP_WAIT_POLICY := passive
 
 .venv/tools: requirements-dev.txt
 	$(PYTHON) -m venv .venv
@@ -37,7 +37,11 @@ demo: .venv/installed
 	$(BIN)/python examples/digits.py
 
 test: .venv/installed
-	$(BIN)/pytest -m "not gpu" --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -m "not gpu and not slow" --numprocesses 2 --dist loadfile
+
+# The kernels under sanitizers, and the longest sweeps.
+test-slow: .venv/installed
+	$(BIN)/pytest -m "slow and not gpu" --numprocesses 2 --dist loadfile
 
 # Whole scripts: the examples, and others under `layerscope run`.
 test-scripts: .venv/installed

@@ -32,10 +32,14 @@ def programs(with_frameworks):
     return found
 
 
+def run_examples(page):
+    exec(compile(programs(with_frameworks=False)[page], page, "exec"), {"__name__": "example"})
+
+
 @pytest.mark.parametrize("page", programs(with_frameworks=False))
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec(compile(programs(with_frameworks=False)[page], page, "exec"), {"__name__": "example"})
+    run_examples(page)
 
 
 @pytest.mark.parametrize("page", PAGES)

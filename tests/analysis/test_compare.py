@@ -26,6 +26,7 @@ def halves(model, batch):
 
 
 @pytest.mark.parametrize("recipe", [GPT, recipes.MLP, recipes.LLAMA], ids=["gpt", "mlp", "llama"])
+@pytest.mark.slow
 def test_rounding_schedules_and_seeds_are_no_difference(recipe):
     first = recipe.train()
     assert compare(first, recipe.but(loss=halves, update=in_halves).train()) == []

@@ -74,6 +74,7 @@ def test_odd_names_and_values(plot, values):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("plot", PLOTS)
+@pytest.mark.slow
 def test_hundreds_of_layers(plot):
     history = history_of([{f"layer{i}": torch.randn(20) * 1.05**i for i in range(300)}] * 3)
     text = drawn_text(

@@ -227,6 +227,7 @@ def launches_and_peak(x, real):
 
 
 @pytest.mark.parametrize("real", [torch.float64, torch.float32], ids=["float64", "as on MPS"])
+@pytest.mark.slow
 def test_the_fallback_costs_what_its_warning_says(monkeypatch, real):
     monkeypatch.setattr(fallback, "_CPU_CHUNK_SIZE", fallback.DEVICE_CHUNK_SIZE)
     monkeypatch.setattr(rows, "moment_dtype", lambda device: real)

@@ -12,6 +12,7 @@ def driver(tmp_path_factory):
 
 @pytest.mark.parametrize("group", GROUPS)
 @pytest.mark.parametrize("instructions", _native.INSTRUCTION_SETS)
+@pytest.mark.slow
 def test_under_address_and_undefined_behaviour_sanitizers(driver, instructions, group):
     harness.check([driver, instructions], cases(group))
 

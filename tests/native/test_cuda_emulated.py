@@ -22,12 +22,14 @@ def five_blocks():
 
 @pytest.mark.parametrize("processors", ["1", "132"])
 @pytest.mark.parametrize("group", GROUPS)
+@pytest.mark.slow
 def test_under_address_sanitizer(drivers, group, processors):
     """With one multiprocessor each thread takes many runs, and with many it takes one."""
     harness.check([drivers["address"], processors], cases(group))
 
 
 @pytest.mark.parametrize("group", GROUPS)
+@pytest.mark.slow
 def test_under_thread_sanitizer(drivers, group):
     """Ordering hardly depends on the values, and each launch is slow here, so a sample serves."""
     harness.check([drivers["thread"], "2"], cases(group)[::7])
@@ -62,6 +64,7 @@ def test_results_repeat_to_the_bit_whichever_block_is_last(drivers):
     ],
     ids=["no barrier after clearing", "no barrier in the reduction", "relaxed ticket"],
 )
+@pytest.mark.slow
 def test_a_planted_race_is_caught(tmp_path, file, right, wrong):
     csrc = shutil.copytree(harness.CSRC, tmp_path / "csrc")
     source = (csrc / "cuda" / file).read_text()

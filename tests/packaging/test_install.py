@@ -13,7 +13,7 @@ import zipfile
 
 import pytest
 
-from tests.test_docs import ROOT, examples
+from tests.test_docs import ROOT, blocks
 
 REPORT = """
 import json
@@ -44,7 +44,7 @@ def first_example_from(source, folder, **environment):
         **environment,
     )
     output = python(
-        "-c", examples("README.md")[0] + REPORT, cwd=folder, PYTHONPATH=str(folder / "site")
+        "-c", blocks("README.md", "python")[0] + REPORT, cwd=folder, PYTHONPATH=str(folder / "site")
     )
     info = json.loads(output.splitlines()[-1])
     assert info["file"].startswith(str(folder))

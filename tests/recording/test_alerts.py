@@ -56,6 +56,7 @@ def test_raise_stops_a_dead_job_with_its_run_on_the_disk(tmp_path):
     "name", ["LoRA", "zero-initialized layers", "CNN with SGD, for long", "GAN", "DQN"]
 )
 @pytest.mark.parametrize("every", [1, "auto"])
+@pytest.mark.slow
 def test_a_healthy_run_stays_silent(name, every):
     told = []
     healthy.RECIPES[name].train(alerts=told.append, every=every)

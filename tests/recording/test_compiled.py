@@ -335,6 +335,7 @@ print(counters["aot_autograd"]["autograd_cache_hit"], monitor.history()["0", "gr
 """
 
 
+@pytest.mark.slow
 def test_a_second_process_finds_the_compiled_graph_in_the_cache(tmp_path):
     environment = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
     first, second = (run_script(tmp_path, CACHED, **environment).stdout.split() for _ in range(2))

@@ -38,9 +38,10 @@ def loss_of(call, batch):
     return (call(**batch).logits.square().mean(-1) * batch["attention_mask"]).sum()
 
 
-@pytest.mark.parametrize(
-    "way", ["right", "left", "checkpoint", "reentrant", "compiled", "compiled step", "blocks"]
-)
+SLOW_WAYS = [pytest.param(way, marks=pytest.mark.slow) for way in ("compiled", "compiled step")]
+
+
+@pytest.mark.parametrize("way", ["right", "left", "checkpoint", "reentrant", "blocks", *SLOW_WAYS])
 def test_padding_changes_no_number(way):
     model, sentences = llama(), [torch.randint(1, 50, (length,)) for length in LENGTHS]
     chosen = {"modules": (nn.Linear, nn.Embedding, type(model.model.norm)), "kinds": KINDS}

@@ -45,6 +45,7 @@ def wrap(owner, name, decorate):
     ],
     ids=["public name", "with wraps", "opaque wrapper", "missing target"],
 )
+@pytest.mark.slow
 def test_a_patch_that_fails_costs_one_warning_and_its_own_feature(tmp_path, change, norm, warned):
     done = run_script(tmp_path, WRAPS + change + CLIPS)
     assert done.stdout == f"2 {norm} 1.0\n"

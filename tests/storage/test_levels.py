@@ -138,6 +138,7 @@ def where(findings):
 
 @pytest.mark.parametrize("fault", [None, "nan", "dead", "spike", "loud"])
 @pytest.mark.parametrize("at", [300, 1024])
+@pytest.mark.slow
 def test_a_finding_is_the_same_in_any_windows(tmp_path, fault, at):
     exact = recorded(1300, fault, at, path=tmp_path)
     want = where(layerscope.diagnose(exact))
@@ -156,6 +157,7 @@ def many_ranks(tmp_path_factory):
     return root / "run"
 
 
+@pytest.mark.slow
 def test_an_odd_rank_is_named_before_and_after_compaction(many_ranks, tmp_path, capsys):
     run = Path(shutil.copytree(many_ranks, tmp_path / "run"))
     want = layerscope.load(run, window=256)
@@ -170,7 +172,7 @@ def test_an_odd_rank_is_named_before_and_after_compaction(many_ranks, tmp_path, 
     assert suffixes == [".pq"]
 
 
-def test_a_dear_merge_is_kept_if_it_may_be(many_ranks, tmp_path, monkeypatch):
+def test_an_expensive_merge_is_cached_if_the_run_is_writable(many_ranks, tmp_path, monkeypatch):
     run = Path(shutil.copytree(many_ranks, tmp_path / "run"))
     with monkeypatch.context() as patch:
         patch.setattr(Directory, "_put", lambda *_: os.open("/", os.O_WRONLY))
@@ -180,6 +182,7 @@ def test_a_dear_merge_is_kept_if_it_may_be(many_ranks, tmp_path, monkeypatch):
     assert (got, suffixes, got.odd_ranks[37].step) == (want, [".pq"], 333)
 
 
+@pytest.mark.slow
 def test_compact_can_be_killed_and_run_again(many_ranks, tmp_path):
     run = Path(shutil.copytree(many_ranks, tmp_path / "run"))
     shutil.rmtree(run / "_levels")
@@ -192,6 +195,7 @@ def test_compact_can_be_killed_and_run_again(many_ranks, tmp_path):
     assert_same_history(layerscope.load(run, window=128), layerscope.load(many_ranks, window=128))
 
 
+@pytest.mark.slow
 def test_compact_on_a_dask_cluster(many_ranks, tmp_path):
     from distributed import LocalCluster
 
