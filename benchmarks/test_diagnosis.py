@@ -31,19 +31,19 @@ def test_bug_scripts(benchmark, report, tmp_path, folder, title):
             if isinstance(n, ast.Assign) and ast.unparse(n.targets[0]) == "PLACES"
         )
         broken = scripts.watched(tmp_path / f"{script.stem}-broken", script)
-        mended = scripts.watched(tmp_path / f"{script.stem}-mended", script, "--fixed")
+        fixed = scripts.watched(tmp_path / f"{script.stem}-fixed", script, "--fixed")
         apart = [
-            f for f in layerscope.compare(mended.history, broken.history) if f.severity != "info"
+            f for f in layerscope.compare(fixed.history, broken.history) if f.severity != "info"
         ]
         is_placed = bool(apart) and any(fnmatchcase(apart[0].name, one) for one in places or "*")
         print(
-            script.stem, places, *broken.alarms, "mended:", *mended.alarms, *apart[:1], sep="\n  "
+            script.stem, places, *broken.alarms, "fixed:", *fixed.alarms, *apart[:1], sep="\n  "
         )
         return (
-            bool(broken.alarms and not mended.alarms),
+            bool(broken.alarms and not fixed.alarms),
             is_placed,
             bool(places),
-            bool(mended.alarms),
+            bool(fixed.alarms),
         )
 
     found = sorted((Path(__file__).parent / "bugs" / folder).glob("[a-z]*.py"))
@@ -56,7 +56,7 @@ def test_bug_scripts(benchmark, report, tmp_path, folder, title):
     report(f"{title}, defaults: placed by `compare`", placed.sum(), total)
     what = f"{title} that have a place in the model: placed by `compare`"
     report(what, placed[has_place].sum(), f"{{}} of {has_place.sum()}")
-    report(f"{title}: mended runs with a warning or error", false.sum(), total)
+    report(f"{title}: fixed runs with a warning or error", false.sum(), total)
 
 
 @pytest.mark.parametrize(
@@ -72,14 +72,14 @@ def test_reported_bugs(benchmark, report, title, options):
             print(bug.title, *one.findings, sep="\n  ")
 
 
-def test_sound_recipes(benchmark, report):
+def test_healthy_recipes(benchmark, report):
     def diagnosed():
         runs = (recipe.train(seed) for recipe in healthy.RECIPES.values() for seed in SEEDS)
         return [layerscope.diagnose(run) for run in runs]
 
     found = benchmark.pedantic(diagnosed)
     alarmed = [one for one in found if any(finding.severity != "info" for finding in one)]
-    what = f"{len(healthy.RECIPES)} sound recipes with three seeds"
+    what = f"{len(healthy.RECIPES)} healthy recipes with three seeds"
     report(f"{what}: runs with a warning or error", len(alarmed), f"{{}} of {len(found)}")
     report(f"{what}: the most findings of any kind in one run", max(map(len, found)), "{}")
     print(alarmed)
