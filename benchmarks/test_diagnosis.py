@@ -36,9 +36,7 @@ def test_bug_scripts(benchmark, report, tmp_path, folder, title):
             f for f in layerscope.compare(fixed.history, broken.history) if f.severity != "info"
         ]
         is_placed = bool(apart) and any(fnmatchcase(apart[0].name, one) for one in places or "*")
-        print(
-            script.stem, places, *broken.alarms, "fixed:", *fixed.alarms, *apart[:1], sep="\n  "
-        )
+        print(script.stem, places, *broken.alarms, "fixed:", *fixed.alarms, *apart[:1], sep="\n  ")
         return (
             bool(broken.alarms and not fixed.alarms),
             is_placed,
