@@ -41,6 +41,30 @@ def test_an_inf_in_the_batch_is_named_unless_it_is_a_mask(tmp_path, value, is_na
     assert message.endswith("The batch already holds Inf: args[0] of call 0 has 2.") == is_named
 
 
+class IgnoresItsSecondArgument(nn.Module):
+    def forward(self, x, other):
+        return x.log()
+
+
+@pytest.mark.parametrize(
+    ("other", "is_named"),
+    [
+        (torch.ones(2).to(torch.float8_e4m3fn), False),
+        (torch.tensor([0, torch.inf]).to(torch.float8_e5m2), True),
+        (torch.tensor([0, torch.inf]).to(torch.complex64), True),
+        (torch.tensor([0, torch.inf]).to_sparse(), True),
+        (torch.tensor([0, -torch.inf]).to_sparse(), False),
+    ],
+    ids=["e4m3", "e5m2", "complex", "sparse", "sparse mask"],
+)
+def test_the_search_for_inf_takes_any_dtype_and_layout(tmp_path, other, is_named):
+    with layerscope.watch(model := IgnoresItsSecondArgument(), incidents=tmp_path) as monitor:
+        model(-torch.ones(2), other), monitor.step()
+    replay = layerscope.load_incident(tmp_path).replay(model)
+    assert replay.operation == "aten.log.default"
+    assert replay.message.endswith("holds Inf: args[1] of call 0 has 1.") == is_named
+
+
 def test_a_call_that_was_too_large_is_missed_openly(tmp_path):
     model = Logarithm()
     with layerscope.watch(model, incidents=tmp_path, incident_bytes=100_000) as monitor:

@@ -161,7 +161,7 @@ def replay_calls(
     saved.
     """
     modules, model = named_modules(model), unwrapped(model)
-    infinite = []
+    first_inf = None
     for number, call in enumerate(calls):
         if call.name not in modules:
             raise ValueError(
@@ -177,17 +177,22 @@ def replay_calls(
                     )
                     return Replay(message, True, number)
                 # An Inf in the batch may be deliberate, so the calls are still run.
-                if (count := int(x.isinf().sum())) and not _is_additive_mask(x):
-                    infinite.append(f"{name}{path} of call {number} has {count:,}")
+                if first_inf is None and (count := _count_infs_unless_mask(x)):
+                    first_inf = f"{name}{path} of call {number} has {count:,}"
     result = _first_fault(model, modules, files, calls, finding, has_all_calls)
-    if infinite:
-        message = f"{result}\nThe batch already holds Inf: {infinite[0]}."
+    if first_inf:
+        message = f"{result}\nThe batch already holds Inf: {first_inf}."
         return dataclasses.replace(result, message=message)
     return result
 
 
-def _is_additive_mask(x: Tensor) -> bool:
-    return bool((x.isneginf() | (x == 0)).all())
+def _count_infs_unless_mask(x: Tensor) -> int:
+    """Count the infinite values, or return 0 for an additive mask, which holds only 0 and -Inf."""
+    if x.itemsize == 1:  # torch lacks these operators for float8
+        x = x.float()
+    count = int(x.isinf().sum())
+    is_mask = count and not x.is_complex() and x.isneginf().sum() == x.bool().sum()
+    return 0 if is_mask else count
 
 
 def _first_fault(
