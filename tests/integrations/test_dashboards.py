@@ -13,21 +13,14 @@ from layerscope.cli import main
 from layerscope.integrations import tensorboard as for_tensorboard
 from layerscope.integrations import wandb as for_wandb
 
+pytestmark = pytest.mark.usefixtures("offline_wandb")
+
 STEPS = [
     torch.tensor([1.0, 1.0, 4.0]),
     torch.tensor([torch.nan]),
     torch.tensor([1e28, -1e28]),
     torch.tensor([1e300], dtype=torch.float64),
 ]
-
-
-@pytest.fixture(autouse=True)
-def _offline(monkeypatch, tmp_path):
-    settings = {"MODE": "offline", "ERROR_REPORTING": "false", "SILENT": "true"}
-    for name, value in (
-        settings | dict.fromkeys(["CONFIG_DIR", "CACHE_DIR", "DATA_DIR"], str(tmp_path))
-    ).items():
-        monkeypatch.setenv(f"WANDB_{name}", value)
 
 
 def train(attach, **options):

@@ -14,12 +14,11 @@ PROGRAMS = {
 }
 
 
+@pytest.mark.usefixtures("offline_wandb")
 @pytest.mark.parametrize("page", PROGRAMS)
 def test_examples_run(page, tmp_path):
     (tmp_path / "example.py").write_text(PROGRAMS[page])
-    offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HF_HUB_OFFLINE": "1"}
-    offline |= {f"WANDB_{name}_DIR": str(tmp_path) for name in ("CONFIG", "CACHE", "DATA")}
-    environment = os.environ | offline | {"PYTHONPATH": str(ROOT / "src")}
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONPATH": str(ROOT / "src")}
     command = [sys.executable, "example.py"]
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
